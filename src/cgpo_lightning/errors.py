@@ -1,0 +1,23 @@
+"""The error that users can act on."""
+
+from importlib.util import find_spec
+
+
+class CGPOError(ValueError):
+    """Bad input or an unusable set-up. The message names the file, row or option, and the remedy."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise CGPOError(message)
+
+
+def require_package(package: str, *, extra: str, purpose: str) -> None:
+    require(
+        find_spec(package),
+        f"{purpose} needs the package {package}: run `pip install {package}`, or install this project's [{extra}] extra.",
+    )
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""Files: reading tables, writing atomically, and the cache of sharded stages."""

@@ -1,0 +1,67 @@
+"""Writes that leave the old content or the new, and never a part."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+PARTIAL = ".partial"
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Flush a finished file or folder to the disk, and give it its final name."""
+    for file in draft.rglob("*") if draft.is_dir() else [draft]:
+        if file.is_file():
+            with file.open("rb") as handle:
+                os.fsync(handle.fileno())
+    replaced = draft.with_name(f"old{draft.name}")
+    if draft.is_dir() and path.exists():
+        path.rename(replaced)  # a folder cannot be renamed over one that has content
+    draft.replace(path)
+    remove(replaced)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to fill with a file or a folder. It becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        remove(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def produce_once(path: Path, produce: Callable[[Path], object], *, wait: bool = True) -> None:
+    """Have `produce(path)` called by one of the processes that want `path`. Without `wait`, raise if it is busy.
+
+    The system frees the lock of a killed process, so the next one to ask does its work.
+    """
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock"), timeout=-1 if wait else 0):
+            if not path.exists():
+                produce(path)

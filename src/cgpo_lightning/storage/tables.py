@@ -1,0 +1,170 @@
+"""Rows in and out of JSONL, JSON, CSV, Parquet and hub data sets."""
+
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cgpo_lightning.errors import CGPOError, first_line, require, require_package
+from cgpo_lightning.storage.atomic import atomic
+
+MAX_CSV_CELL = 2**26  # characters
+_HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
+_TITLE_HINT = "If a title sits above the header, delete it."
+
+
+class Row(dict[str, Any]):
+    """One record, with column names trimmed and in lower case. `where` names it in messages."""
+
+    def __init__(self, original: Mapping[str, Any], where: str) -> None:
+        super().__init__((name.strip().lower(), value) for name, value in original.items())
+        require(len(self) == len(original), f"{where}: two columns differ only in letter case or spaces; rename one.")
+        self.original = original
+        self.where = where
+
+    def text(self, column: str) -> str | None:
+        """The cell as text, or None if it is absent or blank. Numbers are spelled out and text is never retyped."""
+        value = self.get(column)
+        if isinstance(value, float | Decimal):
+            value = format(Decimal(str(value)).normalize(), "f") if value == value else None
+        elif isinstance(value, int):
+            value = str(value)
+        if value is not None and not isinstance(value, str):
+            raise CGPOError(f"{self.where}: `{column}` holds a {type(value).__name__}; it must be text or a number.")
+        return value if value and value.strip() else None
+
+    def column(self, names: Sequence[str], *, remedy: str) -> str:
+        """The one of `names` that this row has."""
+        found = [name for name in names if name in self]
+        if not found:
+            wanted, present = " or ".join(f"`{name}`" for name in names), ", ".join(self)[:200]
+            raise CGPOError(f"{self.where}: no column {wanted} (found: {present}). {remedy} {_TITLE_HINT}")
+        require(len(found) == 1, f"{self.where}: the columns {' and '.join(found)} could each be meant. {remedy}")
+        return found[0]
+
+
+def read_rows(source: str | Path) -> Iterator[Row]:
+    """Stream a file's rows, or those of a hub data set given as `owner/name[:config][:split]`."""
+    path = Path(source).expanduser()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _READERS and not path.exists() and _HUB_ID.fullmatch(str(source)):
+        yield from _hub_rows(str(source))
+        return
+    require(path.is_file(), f"{source}: no such file. Check the path; a hub data set is written owner/name.")
+    require(suffix in _READERS, f"{source}: unknown file type. Save it as one of {', '.join(_READERS)}.")
+    try:
+        yield from _READERS[suffix](path)
+    except UnicodeDecodeError:
+        raise CGPOError(f"{source} is not UTF-8 text. Save it again as UTF-8 (in Excel: CSV UTF-8).") from None
+    except (OSError, EOFError, zlib.error, pa.ArrowInvalid) as error:
+        raise CGPOError(f"{source} cannot be read ({first_line(error)}). Check the file, or save it again.") from None
+
+
+def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with atomic(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+
+
+def _open_text(path: Path) -> TextIO:
+    return (
+        gzip.open(path, "rt", encoding="utf-8-sig") if path.suffix.lower() == ".gz" else path.open(encoding="utf-8-sig")
+    )
+
+
+def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise CGPOError(
+            f"{path}, line {first_line_number + error.lineno - 1}: not valid JSON ({error.msg}). "
+            "A .jsonl file holds one object a line, and a .json file one list of objects."
+        ) from None
+
+
+def _object_row(value: Any, where: str) -> Row:
+    require(isinstance(value, dict), f'{where}: expected an object such as {{"question": ...}}, one for each row.')
+    return Row(value, where)
+
+
+def _jsonl_rows(path: Path) -> Iterator[Row]:
+    with _open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield _object_row(_parse_json(line.rstrip(), path, number), f"{path}, line {number}")
+
+
+def _json_rows(path: Path) -> Iterator[Row]:
+    with _open_text(path) as file:
+        text = file.read()
+    if not text.lstrip().startswith("["):  # `datasets` and pandas write JSON lines under this name
+        yield from _jsonl_rows(path)
+        return
+    for number, value in enumerate(_parse_json(text, path, 1), 1):
+        yield _object_row(value, f"{path}, row {number}")
+
+
+def _csv_rows(path: Path) -> Iterator[Row]:
+    csv.field_size_limit(MAX_CSV_CELL)
+    with _open_text(path) as file:
+        skipped, top = next(((n, line) for n, line in enumerate(file) if line.strip(",;\t \n")), (0, ""))
+        delimiter = max("\t,;" if ".tsv" in path.suffixes else ",;\t", key=top.count)
+        reader = csv.reader(chain([top], file), delimiter=delimiter, strict=True)
+        try:
+            header = [name.strip() for name in next(reader, [])]
+            named = [name for name in header if name]
+            require(len(set(named)) == len(named), f"{path}: the header names a column twice; rename one.")
+            for cells in reader:
+                where = f"{path}, line {skipped + reader.line_num}"
+                require(
+                    not any(cell.strip() for cell in cells[len(header) :])
+                    and not any(cell.strip() for name, cell in zip(header[1:], cells[1:], strict=False) if not name),
+                    f"{where} has more cells than the header has names. "
+                    f"Put quotes around text that holds {delimiter!r}. {_TITLE_HINT}",
+                )
+                if any(cell.strip() for cell in cells):
+                    cells += [""] * (len(header) - len(cells))
+                    yield Row({name: cell for name, cell in zip(header, cells, strict=False) if name}, where)
+        except csv.Error as error:
+            raise CGPOError(f"{path}, line {skipped + reader.line_num}: {error}. Check the quotes there.") from None
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        records = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=256))
+        for number, record in enumerate(records, 1):
+            yield Row(record, f"{path}, row {number}")
+
+
+def _hub_rows(source: str) -> Iterator[Row]:
+    require_package("datasets", extra="hub", purpose=f"{source} is no local file, and reading it from the hub")
+    from datasets import load_dataset
+
+    name, *parts = source.split(":")
+    try:
+        records = load_dataset(name, *parts[:-1], split=parts[-1] if parts else "train")
+    except Exception as error:  # datasets wraps network, access and naming errors in many types
+        raise CGPOError(
+            f"{source} is no local file and cannot be loaded from the hub ({first_line(error)}). Check the name "
+            "(owner/name[:config][:split]) and the network; for a gated set, run `hf auth login`."
+        ) from None
+    for number, record in enumerate(records, 1):
+        yield Row(record, f"{source}, row {number}")
+
+
+_READERS = {
+    ".jsonl": _jsonl_rows,
+    ".ndjson": _jsonl_rows,
+    ".json": _json_rows,
+    ".csv": _csv_rows,
+    ".tsv": _csv_rows,
+    ".parquet": _parquet_rows,
+}
