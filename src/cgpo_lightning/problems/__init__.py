@@ -1,0 +1,1 @@
+"""Problem sets and the prompts made from them."""

@@ -1,0 +1,51 @@
+"""The built-in problem set: seeded word problems of one or two steps, with answers."""
+
+import random
+import re
+from collections.abc import Iterator
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.storage.cache import derive_seed
+from cgpo_lightning.storage.tables import Row
+
+DEFAULT_COUNT = 1000
+MAX_COUNT = 1_000_000
+_SOURCE = re.compile(r"arithmetic(?::(train|validation|test))?(?::(\d+))?")
+_SPLITS = ("train",) * 8 + ("validation", "test")
+_NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gita", "Hugo", "Ivy", "Jun", "Kofi", "Lena", "Milo", "Nora")
+_THINGS = ("apples", "books", "cards", "coins", "eggs", "marbles", "pencils", "shells", "stamps", "stickers")
+
+
+def arithmetic_rows(source: str) -> Iterator[Row] | None:
+    """The rows of `arithmetic[:split][:count]`, or None if `source` names something else."""
+    match = _SOURCE.fullmatch(source)
+    if not match:
+        return None
+    count = int(match[2] or DEFAULT_COUNT)
+    require(count <= MAX_COUNT, f"{source}: the built-in set gives at most {MAX_COUNT:,} problems; ask for fewer.")
+    return _rows(match[1] or "train", count, source)
+
+
+def _rows(split: str, count: int, source: str) -> Iterator[Row]:
+    rng, seen = random.Random(split), set[str]()
+    while len(seen) < count:
+        # Numbers grow once the small ones are used up. A question's hash decides its split, so splits never overlap.
+        question, answer = _draw(rng, largest=12 + len(seen) // 500)
+        if question not in seen and _SPLITS[derive_seed(question) % len(_SPLITS)] == split:
+            seen.add(question)
+            yield Row({"question": question, "answer": str(answer)}, f"{source}, row {len(seen)}")
+
+
+def _draw(rng: random.Random, largest: int) -> tuple[str, int]:
+    name, things = rng.choice(_NAMES), rng.choice(_THINGS)
+    a, b, c = (rng.randint(2, largest) for _ in range(3))
+    story, answer = rng.choice(
+        [
+            (f"has {a} {things} and buys {b} more", a + b),
+            (f"has {a + b} {things} and gives away {b}", a),
+            (f"has {a} boxes with {b} {things} in each box", a * b),
+            (f"has {a} {things}, buys {b} more and then finds {c} more", a + b + c),
+            (f"has {a + c} {things}, gives away {c} and then buys {b} more", a + b),
+        ]
+    )
+    return f"{name} {story}. How many {things} does {name} have now?", answer
