@@ -1,0 +1,123 @@
+// Draws one pair. Model text only ever enters the page as a text node.
+"use strict";
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) => fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const note = (text) => html("span", { class: "note" }, text);
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const percent = (share) => (share < 0.0001 ? "<0.01%" : `${Number((100 * share).toPrecision(2))}%`);
+const visible = (token) => token.replaceAll("\n", "↵").replaceAll("\t", "⇥").replaceAll(" ", "␣") || "∅";
+const stage = (number, title, ...rest) => html("div", { class: "stage" }, html("b", {}, number), html("h3", {}, title), ...rest);
+
+// A token in a box, with its white space outside the box, or made visible if it has nothing else.
+function boxed(attributes, token) {
+  const word = token.trim(), at = token.indexOf(word);
+  if (!word) return [html("span", attributes, visible(token)), token.replace(/[^\n]/g, "")];
+  return [token.slice(0, at), html("span", attributes, word), token.slice(at + word.length)];
+}
+
+function trace(pair) {
+  const point = (confidence, index) => `${index + 0.5} ${1 - confidence}`;
+  const fork = pair.fork - pair.start;
+  return svg(
+    "svg",
+    { class: "trace", viewBox: `0 0 ${pair.tokens.length} 1`, preserveAspectRatio: "none" },
+    svg("title", {}, "Confidence along the response, from 1 at the top to 0. The dashed line is τ, and the dot is the fork."),
+    svg("path", { d: `M${pair.confidences.map(point).join("L")}` }),
+    svg("path", { class: "tau", d: `M0 ${1 - pair.threshold}H${pair.tokens.length}` }),
+    svg("path", { class: "lowest", d: `M${point(pair.confidences[fork], fork)}h0.001` }),
+  );
+}
+
+function response(pair) {
+  const box = html("div", { class: "response text" });
+  if (pair.start) box.append(note(`${count(pair.start, "earlier token")} not shown`));
+  pair.tokens.forEach((token, index) => {
+    const at = pair.start + index, confidence = pair.confidences[index];
+    if (at in pair.stepAt) box.append(html("span", { class: "step", title: `step ${pair.stepAt[at]} starts` }));
+    const attributes = {
+      class: `token ${at === pair.fork ? "fork" : at > pair.fork ? "after" : ""}`,
+      style: `--unsure:${(1 - confidence) ** 2}`,
+      title: `${visible(token)}  confidence ${confidence}`,
+    };
+    box.append(...(at === pair.fork ? boxed(attributes, token) : [html("span", attributes, token)]));
+  });
+  const later = pair.size - pair.start - pair.tokens.length;
+  if (later) box.append(note(`${count(later, "later token")} not shown`));
+  return box;
+}
+
+function candidates(pair) {
+  const rewards = pair.candidates.map(([, , reward]) => reward);
+  const low = Math.min(...rewards), high = Math.max(...rewards);
+  // Rewards between 0 and 1 are drawn as they are; others have no natural scale.
+  const scaled = (reward) => (low >= 0 && high <= 1 ? reward : (reward - low) / (high - low || 1));
+  const decimals = [2, 3, 4, 5].find((tried) => high - low >= 10 ** (1 - tried)) ?? 6;
+  const measure = (label, text, share) =>
+    html("div", { class: "measure" }, html("span", {}, label), html("span", {}, text),
+      html("span", { class: "track" }, html("span", { class: "bar", style: `width:${100 * share}%` })));
+  const cards = pair.candidates.map(([token, probability, reward], index) =>
+    html("div", { class: `candidate ${index === pair.best ? "chosen" : index === pair.worst ? "rejected" : ""}` },
+      html("code", { title: token }, visible(token)),
+      measure("prob.", percent(probability), probability),
+      measure("reward", reward.toFixed(decimals).replace("-", "−"), scaled(reward))));
+  return html("div", { class: "candidates" }, ...cards);
+}
+
+function branch(pair, side) {
+  const { text, size } = pair[side];
+  let parts = [text];
+  if (pair.tokens) {
+    const fork = pair.fork - pair.start, from = Math.max(0, fork - 8);
+    const shared = (from ? "…" : "") + pair.tokens.slice(from, fork).join("").replace(/\n+/g, "↵");
+    const [token] = pair.candidates[side === "chosen" ? pair.best : pair.worst];
+    // The text of a first token that is part of a character, or a stop token, may not start the branch's text.
+    if (!text || (token && text.startsWith(token))) parts = [...boxed({ class: "first" }, token), text.slice(token.length)];
+    parts.unshift(html("span", { class: "shared" }, shared));
+  }
+  return html("div", { class: `branch ${side}` },
+    html("div", { class: "heading" }, html("h3", {}, side === "chosen" ? "↑ Chosen" : "↓ Rejected"), note(size ? count(size, "token") : "")),
+    html("div", { class: "text" }, ...parts));
+}
+
+function drawWires(root) {
+  const wires = root.querySelector(".wires");
+  if (!wires) return;
+  const { left, top, height } = wires.getBoundingClientRect();
+  const middle = (box) => box.left + box.width / 2 - left;
+  wires.replaceChildren(...["chosen", "rejected"].flatMap((side) => {
+    const [start, end] = [".candidate", ".branch"].map((part) => root.querySelector(`${part}.${side}`)?.getBoundingClientRect());
+    if (!start || start.bottom < top - 2) return []; // candidates wrapped, and this one is not in the last row
+    const [from, to] = [middle(start), middle(end)];
+    return svg("path", { class: side, d: `M${from} 0C${from} ${height * 0.8} ${to} ${height * 0.2} ${to} ${height}` });
+  }));
+}
+
+function drawPair(root, pair) {
+  const labels = [`Pair ${pair.pair}`, pair.split, pair.problem && `problem ${pair.problem}`, pair.tokens && `sample ${pair.sample}`];
+  const branches = html("div", { class: "branches" }, branch(pair, "chosen"), branch(pair, "rejected"));
+  root.replaceChildren(note(labels.filter(Boolean).join(" · ")), html("div", { class: "question text" }, pair.question));
+  if (!pair.tokens) return root.append(branches);
+
+  const sampled = response(pair);
+  root.append(
+    stage("1", "Fork at the least confident token",
+      note(`${percent(pair.confidences[pair.fork - pair.start])} sure at token ${(pair.fork + 1).toLocaleString("en")} of ${pair.size.toLocaleString("en")} · ${count(pair.steps, "step")}`),
+      html("span", { class: "scale" }, html("span", { class: "step" }), html("span", {}, "new step"), "sure", html("i", {}), "unsure")),
+    html("div", { class: "sampled" }, trace(pair), sampled),
+    stage("2", `Score the ${pair.candidates.length} likeliest tokens there`, note("the best and the worst each start a branch")),
+    candidates(pair),
+    svg("svg", { class: "wires", "aria-hidden": "true" }),
+    branches,
+    stage("3", "Train to prefer the chosen branch", note(pair.whole
+      ? "here both run to the end, and whole responses are compared"
+      : "each runs until the model is unsure again, or the response ends")),
+  );
+  sampled.scrollTop = sampled.querySelector(".fork").offsetTop - sampled.clientHeight / 2;
+  drawWires(root);
+}

@@ -1,0 +1,126 @@
+"""Which charts the page has, and what each says."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cgpo_lightning.report.charts import MAX_POINTS, Series, histogram, lines
+from cgpo_lightning.report.run import Run
+from cgpo_lightning.report.statistics import CONFIDENCE_BINS, POSITION_BINS, Statistics
+
+LENGTH_BINS = 24
+
+_SPLITS = {"train/{}": ("train", "main"), "val/{}": ("validation", "second")}
+_SIDES = {
+    "train/chosen_{}": ("chosen", "chosen"),
+    "train/rejected_{}": ("rejected", "rejected"),
+    "val/chosen_{}": ("validation", "chosen dashed"),
+    "val/rejected_{}": ("validation", "rejected dashed"),
+}
+MAIN_CURVES = [
+    ("Loss", "loss", _SPLITS),
+    ("Pairs ranked correctly", "preference_accuracy", _SPLITS),
+    ("Implicit reward", "reward", _SIDES),
+]
+MORE_CURVES = [
+    ("Validation accuracy", "accuracy", _SPLITS),
+    ("Reward margin", "margin", _SPLITS),
+    ("Branch log-probability", "logprob", _SIDES),
+    ("Gradient norm", "grad_norm", _SPLITS),
+    ("Learning rate", "learning_rate", _SPLITS),
+    ("Pairs a second", "pairs_per_second", _SPLITS),
+    ("Tokens a second", "tokens_per_second", _SPLITS),
+    ("Peak memory, GiB", "peak_memory_gib", _SPLITS),
+]
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    svg: str
+    note: str = ""
+    legend: list[tuple[str, str]] = field(default_factory=list)
+    """(label, style) of each series."""
+
+
+def curves(run: Run, wanted: list[tuple[str, str, dict[str, tuple[str, str]]]]) -> list[Figure]:
+    figures = []
+    for title, metric, patterns in wanted:
+        series = [
+            Series(label, style, run.metrics[pattern.format(metric)])
+            for pattern, (label, style) in patterns.items()
+            if pattern.format(metric) in run.metrics
+        ]
+        if series:
+            broken = [step for line in series for step, value in line.points if not math.isfinite(value)]
+            notes = [f"Not finite, and not drawn: {len(broken):,}, first at step {min(broken):,.0f}."] if broken else []
+            if (most := max(len(line.points) for line in series)) > MAX_POINTS:
+                notes.append(f"{most:,} values, averaged into {MAX_POINTS} points.")
+            svg = lines(series, "step", y_percent=metric.endswith("accuracy"), from_zero="_per_" in metric)
+            legend = [(line.label, line.style) for line in series if "dashed" not in line.style]
+            legend += [("validation", "muted dashed")] * any("dashed" in line.style for line in series)
+            figures.append(Figure(title, svg, " ".join(notes), legend if len(series) > 1 else []))
+    return figures
+
+
+def confidence(stats: Statistics) -> Figure:
+    edges = np.linspace(0, 1, CONFIDENCE_BINS + 1).tolist()
+    rule = (min(stats.threshold, 1), f"τ = {stats.threshold:.3g}")
+    return Figure(
+        "Confidence of sampled tokens",
+        histogram(edges, {"main": stats.confidences.tolist()}, "confidence", logarithmic=True, rule=rule),
+        f"{stats.tokens_under / stats.tokens:.1%} of the {stats.tokens:,} tokens in these pairs’ responses "
+        "are under τ. Each of those starts a step. The scale is logarithmic.",
+    )
+
+
+def fork_positions(stats: Statistics) -> Figure:
+    edges = np.linspace(0, 1, POSITION_BINS + 1).tolist()
+    early = stats.fork_positions[: POSITION_BINS // 2].sum() / stats.built
+    return Figure(
+        "Where forks fall",
+        histogram(edges, {"main": stats.fork_positions.tolist()}, "position in the response", x_percent=True),
+        f"{early:.0%} of forks are in the first half of their response.",
+    )
+
+
+def branch_lengths(stats: Statistics) -> Figure:
+    both = stats.lengths["chosen"] + stats.lengths["rejected"]
+    sizes = sorted(both)
+    # A few very long branches would squeeze all others into the first bar.
+    usual = sizes[np.searchsorted(np.cumsum([both[size] for size in sizes]), 0.99 * both.total())]
+    width = usual // LENGTH_BINS + 1
+    last = usual // width
+    counts = {side: [0] * (last + 1) for side in ("chosen", "rejected")}
+    for side, bins in counts.items():
+        for size, count in stats.lengths[side].items():
+            bins[min(size // width, last)] += count
+    note = f"Mean tokens: {stats.mean_length('chosen'):,.1f} chosen, {stats.mean_length('rejected'):,.1f} rejected."
+    if sizes[-1] // width > last:
+        note += f" The last bars include all longer ones, up to {sizes[-1]:,}."
+    return Figure(
+        "Response lengths" if stats.whole_responses else "Branch lengths",
+        histogram(range(0, (last + 2) * width, width), dict(counts), "tokens"),
+        note,
+        [(side, side) for side in counts],
+    )
+
+
+def stop_curve(stats: Statistics, own_quantile: float | None) -> Figure:
+    points = stats.stop_curve(own_quantile)
+    own = next(point for point in points if point.is_own)
+    series = Series("tokens", "main", [(point.quantile, point.tokens_per_pair) for point in points])
+    rule = (own.quantile, f"at this τ: {own.tokens_per_pair:,.1f}")
+    note = "Both branches, cut at each quantile’s τ (Figure 5 of the paper). " + (
+        "These pairs hold whole responses, so no branch was stopped in training."
+        if stats.whole_responses
+        else "Lower quantiles need tokens that were never sampled, and are not drawn."
+    )
+    svg = lines([series], "stop quantile", x_percent=True, from_zero=True, rule=rule)
+    return Figure("Tokens per pair", svg, note)
+
+
+def pair_figures(stats: Statistics) -> list[Figure]:
+    figures = [confidence(stats), fork_positions(stats)] if stats.built else []
+    return [*figures, branch_lengths(stats)] if stats.with_ids else figures

@@ -1,0 +1,84 @@
+"""The `report` verb: one pass over the pairs, and one self-contained page."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.report import figures
+from cgpo_lightning.report.first_errors import FirstErrors
+from cgpo_lightning.report.kinds import KINDS
+from cgpo_lightning.report.run import Run, read_run
+from cgpo_lightning.report.sample import SEED, Sample
+from cgpo_lightning.report.source import read_batches, read_summary
+from cgpo_lightning.report.statistics import Statistics
+from cgpo_lightning.storage.atomic import write_text
+
+
+def report(source: str, output: str | None = None, first_errors: str | None = None) -> None:
+    """Write a page that shows a run's outcome, its pairs and their statistics. It opens with no network.
+
+    Args:
+        source: A run folder, or a pairs file.
+        output: The HTML file to write. By default report.html in the run folder, or beside the pairs file.
+        first_errors: A file that marks the first error of wrong responses. Each row names a response by `pair`,
+            `problem_id` or `question` (with `sample` if there are several), and gives the error's `offset` or `quote`.
+    """
+    path = Path(source).expanduser()
+    require(path.exists(), f"{source}: no such file or folder. Give a run folder or a pairs file.")
+    pairs = path / "pairs.parquet" if path.is_dir() else path
+    require(pairs.exists(), f"{source} holds no pairs.parquet. Give the folder of one run, or a pairs file.")
+    target = Path(output).expanduser() if output else _default_output(path)
+    require(
+        target.suffix.lower() in (".html", ".htm") and not target.is_dir(),
+        f"--output={target} is not an HTML file. Give a name such as report.html.",
+    )
+    page = _render(path, pairs, FirstErrors(first_errors) if first_errors else None)
+    try:
+        write_text(target, page)
+    except OSError as error:
+        raise CGPOError(f"{target} cannot be written ({error.strerror}). Choose another place with --output.") from None
+    print(f"Report: {target}")
+
+
+def _default_output(path: Path) -> Path:
+    if path.is_dir():
+        return path / "report.html"
+    return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).with_suffix(".html")
+
+
+def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
+    run = read_run(source) if source.is_dir() else Run()
+    summary = read_summary(pairs)
+    stats, sample = Statistics(), Sample()
+    for batch in read_batches(pairs):
+        stats.add(batch)
+        sample.add(batch)
+        if errors:
+            errors.add(batch)
+    if errors:
+        require(stats.built, f"--first_errors needs confidences, and {pairs} has none. Use pairs from `cgpo build`.")
+        require(errors.placed, f"{errors.source} marks no response in {pairs}. Check that it was made for these pairs.")
+    templates = Environment(
+        loader=PackageLoader(__package__, "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["number"] = lambda value, spec=",": format(value, spec).replace("-", "−")
+    return templates.get_template("page.html").render(
+        name=source.resolve().name,
+        is_run=source.is_dir(),
+        run=run,
+        summary=summary,
+        stats=stats,
+        sample=sample,
+        seed=SEED,
+        errors=errors,
+        kinds=KINDS,
+        main_curves=figures.curves(run, figures.MAIN_CURVES),
+        more_curves=figures.curves(run, figures.MORE_CURVES),
+        pair_figures=figures.pair_figures(stats),
+        stop_curve=figures.stop_curve(stats, summary.get("stop_quantile")) if stats.built else None,
+    )
