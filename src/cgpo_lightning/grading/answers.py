@@ -13,6 +13,7 @@ MAX_ANSWER_CHARACTERS = 1000
 
 _NUMBER = r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3}){1,9}|[0-9]{1,30})(?:\.[0-9]{1,30})?"
 _PLAIN_NUMBER = re.compile(rf"(?:\\?\$|[€£¥])?({_NUMBER})")
+_SPACED_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(?:\s[0-9]{3})+(?:\.[0-9]+)?")
 _CLOSING_NUMBER = re.compile(rf"(?:= ?|[:a-zA-Z] )\$?({_NUMBER})\.?\Z")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{| ([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -26,7 +27,8 @@ _MARKER = re.compile(
 _SENTENCE_END = re.compile(r"\.\s|[。\n]")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}")
 _DELIMITED = re.compile(r"\$([^$]+)\$|\$\$([^$]+)\$\$|\\\(((?:(?!\\\)).)+)\\\)|\\\[(.+)\\\]")
-_PROSE = re.compile(r"(?<!\\)\$|\\[(\[]|(?:^|\s)[a-zA-Z]{3,}(?:[\s,]|$)|[\u4e00-\u9fff]")
+_PROSE = re.compile(r"(?<!\\)\$|\\[(\[]|(?:^|\s)(?!and\s)(?:[a-zA-Z]{3,}|is|so)(?:[\s,]|$)|[\u4e00-\u9fff]")
+_LIST_WORD = re.compile(r",? (?:and|or) (?![^{}]{0,50}\})")  # outside braces, where math-verify would read letters
 _WORDS = re.compile(r"[^\W\d_]{3,}(?:[ '-][^\W\d_]+)*|[\u4e00-\u9fff]+|no", re.IGNORECASE)
 
 
@@ -75,14 +77,17 @@ def _stated(statement: str, *, prose: str) -> Answer:
 
 
 def _formula(text: str) -> Answer:
+    if _SPACED_THOUSANDS.fullmatch(text):
+        text = "".join(text.split())
     if plain := _PLAIN_NUMBER.fullmatch(text):
         number = Decimal(plain[1].replace(",", ""))
         return Answer(text, f"\\boxed{{{number:f}}}", number)
-    return Answer(text, f"\\boxed{{{text}}}")
+    return Answer(text, f"\\boxed{{{_LIST_WORD.sub(', ', text)}}}")
 
 
 def _trim(text: str) -> str:
     text = text.strip("* \t\n").removesuffix("。").replace("\u2212", "-")
+    text = f"$-{text[2:]}" if text.startswith("-$") else text
     text = (text if text.endswith("\\right.") else text.removesuffix(".")).strip("* ")
     delimited = _DELIMITED.fullmatch(text)
     return next(filter(None, delimited.groups())).strip() if delimited else text

@@ -1,6 +1,7 @@
 """One grader for any mix of maths and code."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -15,6 +16,7 @@ Gold = Mapping[str, str]
 """What a response is graded against: `answer`, or LeetCodeDataset's or LiveCodeBench's test columns."""
 
 MAX_PARALLEL = 16  # every rank has a grader, and every program may take the sandbox's whole memory limit
+_SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>|</s>")  # other engines can leave the stop token in the text
 
 
 def check_gradable(golds: Iterable[Gold]) -> None:
@@ -25,7 +27,7 @@ def check_gradable(golds: Iterable[Gold]) -> None:
 
 def after_thinking(response: str) -> str:
     """The part of a response that may hold its answer: nothing, if it never stopped thinking."""
-    text = response.rpartition("</think>")[2]
+    text = _SPECIAL_TOKEN.sub("", response.rpartition("</think>")[2])
     return "" if "<think>" in text else text.replace("\r\n", "\n").strip()
 
 
