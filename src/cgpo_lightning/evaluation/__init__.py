@@ -1,0 +1,1 @@
+"""Accuracy: benchmarks, results files, intervals and comparisons."""
