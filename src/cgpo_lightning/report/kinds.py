@@ -37,8 +37,8 @@ _WORDS |= {word: kind for kind, words in _LISTS.items() for word in words.split(
 
 
 @lru_cache(maxsize=2**18)
-def _traits(token: str) -> tuple[int, bool, bool, bool]:
-    """The kind out of context; whether it starts with a letter, ends with one, and ends a sentence."""
+def _traits(token: str) -> bytes:
+    """Four bytes: the kind out of context; whether it starts with a letter, ends with one, and ends a sentence."""
     text = token.strip()
     if re.fullmatch(r"[.,]?\d[\d.,]*", text):
         kind = NUMBER
@@ -51,13 +51,13 @@ def _traits(token: str) -> tuple[int, bool, bool, bool]:
     else:
         is_symbol = any(char in "-*/\\%()[]{}_" or unicodedata.category(char)[0] == "S" for char in text)
         kind = SYMBOL if is_symbol else OTHER
-    return kind, token[:1].isalpha(), token[-1:].isalpha(), "\n" in token or text.endswith(tuple(".?!:"))
+    return bytes([kind, token[:1].isalpha(), token[-1:].isalpha(), "\n" in token or text.endswith(tuple(".?!:"))])
 
 
 def classify(tokens: pa.Array, starts: np.ndarray) -> np.ndarray:
     """An index into KINDS for each token of responses that lie end to end and begin at `starts`."""
     encoded = tokens.dictionary_encode()
-    traits = np.array([_traits(token) for token in encoded.dictionary.to_pylist()], np.int8)
+    traits = np.frombuffer(b"".join(map(_traits, encoded.dictionary.to_pylist())), np.int8).reshape(-1, 4)
     kinds, starts_word, ends_word, ends_sentence = traits.T[:, encoded.indices.to_numpy()]
     in_word, opens_sentence = np.roll(ends_word, 1), np.roll(ends_sentence, 1)
     in_word[starts], opens_sentence[starts] = False, True
