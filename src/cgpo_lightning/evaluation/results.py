@@ -1,0 +1,88 @@
+"""Read a results file: rows of responses, each with its verdict."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.evaluation.statistics import accuracy
+from cgpo_lightning.problems.problem import QUESTION_COLUMNS, problem_id, read_gold, read_question
+from cgpo_lightning.storage.cache import digest
+from cgpo_lightning.storage.tables import Row, read_rows
+
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Results:
+    path: Path
+    outcomes: dict[str, list[bool]]
+    cut_off: int | None
+    """How many responses hit the length limit, or None if the file does not say."""
+    models: frozenset[str]
+    benchmarks: frozenset[str]
+    templates: frozenset[str]
+
+
+def read_results(path: str | Path) -> Results:
+    outcomes: dict[str, list[bool]] = defaultdict(list)
+    settings: dict[str, set[str]] = {"model": set(), "benchmark": set(), "template": set()}
+    cut_off = None
+    for position, row in enumerate(read_rows(path)):
+        correct = read_flag(row, "correct")
+        require(correct is not None, f"{row.where}: no verdict in `correct`. {_grade_command(path)}")
+        outcomes[row_id(row, position)].append(bool(correct))
+        if (was_cut_off := read_flag(row, "cut_off")) is not None:
+            cut_off = (cut_off or 0) + was_cut_off
+        for column, values in settings.items():
+            if column in row:
+                values.add(str(row[column] or "default"))
+    require(outcomes, f"{path} has no rows. Give a file that `evaluate` or `grade` wrote.")
+    return Results(Path(path).expanduser(), dict(outcomes), cut_off, *map(frozenset, settings.values()))
+
+
+def read_outcomes(path: str | Path) -> dict[str, list[bool]]:
+    return read_results(path).outcomes
+
+
+def summarize(path: str | Path) -> str:
+    """What to print for a results file, graded or not."""
+    if any("correct" in row for row in read_rows(path)):
+        results = read_results(path)
+        score, cut_off = accuracy(results.outcomes), results.cut_off
+        responses = score.responses
+        summary = f"Accuracy {score} on {_count(score.problems, 'problem')}, {_count(responses, 'response')}."
+    else:
+        flags = [read_flag(row, "cut_off") for row in read_rows(path)]
+        responses, cut_off = len(flags), flags.count(True) if any(flag is not None for flag in flags) else None
+        summary = f"{_count(responses, 'response')}, not graded. {_grade_command(path)}"
+    return summary if cut_off is None else f"{summary}\nCut off by the length limit: {cut_off:,} of {responses:,}."
+
+
+def row_id(row: Row, position: int) -> str:
+    """The id of a row's problem, which groups its samples and pairs it across files."""
+    if given := row.text("problem_id"):
+        return given.strip()
+    if "question_content" in row and "public_test_cases" in row:
+        return problem_id(read_question(row))
+    for column in QUESTION_COLUMNS:
+        is_preamble = column == "prompt" and "entry_point" in row  # LeetCodeDataset's is shared by most problems
+        if str(row.get(column) or "").strip() and not is_preamble:
+            return problem_id(read_question(row, column))
+    return digest(read_gold(row), position)[:16]
+
+
+def read_flag(row: Row, column: str) -> bool | None:
+    if (text := row.text(column)) is None:
+        return None
+    flag = _FLAGS.get(text.strip().lower())
+    require(flag is not None, f"{row.where}: `{column}` is {text[:40]!r}; it must be true or false.")
+    return flag
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _grade_command(path: str | Path) -> str:
+    return f"Grade the file with `cgpo grade --responses {path} --output graded.jsonl`."
