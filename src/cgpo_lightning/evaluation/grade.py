@@ -12,6 +12,7 @@ from cgpo_lightning.evaluation.results import read_flag, row_id, summarize
 from cgpo_lightning.grading import Gold, Grader, check_gradable
 from cgpo_lightning.grading.code import is_code, validate_tests
 from cgpo_lightning.problems.problem import read_gold
+from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.tables import Row, read_rows, write_jsonl
 
 BATCH_ROWS = 256
@@ -19,7 +20,7 @@ BATCH_CHARACTERS = 2**28  # one LiveCodeBench row can hold many megabytes of tes
 
 
 @dataclass(frozen=True)
-class _Response:
+class Response:
     row: Row
     text: str
     gold: Gold
@@ -35,26 +36,36 @@ def grade(responses: str, output: str, response_column: str = "response", answer
         response_column: The column that holds the response.
         answer_column: The column that holds the right answer, if it is not `answer`.
     """
-    source, target = Path(responses).expanduser(), Path(output).expanduser()
-    require(
-        target.suffix.lower() == ".jsonl" and not target.is_dir(),
-        f"output={output} must be a file whose name ends in .jsonl, such as results.jsonl.",
-    )
-    require(
-        not (source.exists() and target.exists() and target.samefile(source)),
-        f"output={output} is the responses file itself. Choose another name, so that the original is kept.",
-    )
+    target = Path(output).expanduser()
+    check_output(target, [responses])
     total, blank = _validate(_read(responses, response_column, answer_column))
     require(total, f"{responses} has no rows. It needs a header or keys, and at least one response.")
-    with Grader() as grader, tqdm(desc="grading", total=total, unit="response", delay=2, mininterval=1) as bar:
-        write_jsonl(target, _graded_rows(_read(responses, response_column, answer_column), grader, bar))
+    write_graded(target, _read(responses, response_column, answer_column), total)
     print(summarize(target))
     if blank:
         print(f"Empty, and counted as wrong: {blank:,} of {total:,}.")
     print(f"Wrote {output}. To compare it with another model's results: cgpo compare BASE_RESULTS {output}")
 
 
-def _read(source: str, response_column: str, answer_column: str | None) -> Iterator[_Response]:
+def write_graded(path: Path, responses: Iterator[Response], total: int) -> None:
+    with Grader() as grader, tqdm(desc="grading", total=total, unit="response", delay=2, mininterval=1) as bar:
+        write_jsonl(path, _graded_rows(responses, grader, bar))
+
+
+def check_tests(gold: Gold, where: str, last_checked: Gold | None) -> Gold | None:
+    """Refuse a code problem's broken tests and, at the first one, a missing sandbox. Returns the last tests checked."""
+    if not is_code(gold) or gold == last_checked:
+        return last_checked
+    if last_checked is None:
+        check_gradable([gold])
+    try:
+        validate_tests(gold)
+    except CGPOError as error:
+        raise CGPOError(f"{where}: {error}") from None
+    return gold
+
+
+def _read(source: str, response_column: str, answer_column: str | None) -> Iterator[Response]:
     for row in read_rows(source):
         column = row.column([response_column.strip().lower()], remedy="Name the responses' column as response_column.")
         gold = read_gold(row, answer_column)
@@ -63,29 +74,22 @@ def _read(source: str, response_column: str, answer_column: str | None) -> Itera
             f"{row.where}: nothing to grade against. Fill in `{answer_column or 'answer'}`, name another column as "
             "answer_column, or keep the test columns of LeetCodeDataset or LiveCodeBench.",
         )
-        yield _Response(row, row.text(column) or "", gold)
+        yield Response(row, row.text(column) or "", gold)
 
 
-def _validate(responses: Iterator[_Response]) -> tuple[int, int]:
+def _validate(responses: Iterator[Response]) -> tuple[int, int]:
     """Find what would stop the run before time is spent on it. Counts all responses, and the empty ones."""
     total = blank = 0
     last_code: Gold | None = None
     for response in responses:
         row_id(response.row, total)  # the summary reads these two
         read_flag(response.row, "cut_off")
-        if is_code(response.gold) and response.gold != last_code:
-            if last_code is None:
-                check_gradable([response.gold])
-            try:
-                validate_tests(response.gold)
-            except CGPOError as error:
-                raise CGPOError(f"{response.row.where}: {error}") from None
-            last_code = response.gold
+        last_code = check_tests(response.gold, response.row.where, last_code)
         total, blank = total + 1, blank + (not response.text)
     return total, blank
 
 
-def _graded_rows(responses: Iterator[_Response], grader: Grader, bar: tqdm) -> Iterator[dict[str, Any]]:
+def _graded_rows(responses: Iterator[Response], grader: Grader, bar: tqdm) -> Iterator[dict[str, Any]]:
     for batch in _batches(responses):
         verdicts = grader.grade([response.text for response in batch], [response.gold for response in batch])
         for response, correct in zip(batch, verdicts, strict=True):
@@ -94,8 +98,8 @@ def _graded_rows(responses: Iterator[_Response], grader: Grader, bar: tqdm) -> I
         bar.update(len(batch))
 
 
-def _batches(responses: Iterator[_Response]) -> Iterator[list[_Response]]:
-    batch: list[_Response] = []
+def _batches(responses: Iterator[Response]) -> Iterator[list[Response]]:
+    batch: list[Response] = []
     characters = 0
     for response in responses:
         batch.append(response)

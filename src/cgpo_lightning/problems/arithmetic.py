@@ -16,14 +16,14 @@ _NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gita", "Hugo", "Ivy", "Ju
 _THINGS = ("apples", "books", "cards", "coins", "eggs", "marbles", "pencils", "shells", "stamps", "stickers")
 
 
-def arithmetic_rows(source: str) -> Iterator[Row] | None:
+def arithmetic_rows(source: str, default_split: str = "train") -> Iterator[Row] | None:
     """The rows of `arithmetic[:split][:count]`, or None if `source` names something else."""
     match = _SOURCE.fullmatch(source)
     if not match:
         return None
     count = int(match[2] or DEFAULT_COUNT)
     require(count <= MAX_COUNT, f"{source}: the built-in set gives at most {MAX_COUNT:,} problems; ask for fewer.")
-    return _rows(match[1] or "train", count, source)
+    return _rows(match[1] or default_split, count, source)
 
 
 def _rows(split: str, count: int, source: str) -> Iterator[Row]:

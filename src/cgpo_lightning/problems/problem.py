@@ -71,6 +71,13 @@ def read_gold(row: Row, column: str | None = None) -> dict[str, str]:
     return {"answer": answer.strip()} if answer else {}
 
 
+def require_gold(problem: Problem, purpose: str) -> None:
+    require(
+        problem.gold,
+        f"{problem.where} has no answer, which {purpose} needs. Fill it in, or name its column as answer_column.",
+    )
+
+
 def read_messages(row: Row, column: str) -> Messages:
     value: Any = row[column]
     if not (

@@ -79,9 +79,6 @@ class Prompter:
         rows = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
         return [ids if ids[:1] == lead else lead + ids for ids in rows]
 
-    def prompt_ids(self, problems: Sequence[Problem]) -> list[list[int]]:
-        return self.encode([self.text(problem) for problem in problems])
-
     @cached_property
     def end_of_turn_id(self) -> int | None:
         """The token with which the template closes a response."""

@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+
+from cgpo_lightning.errors import require
 
 PARTIAL = ".partial"
 
@@ -44,6 +46,20 @@ def atomic(path: Path) -> Iterator[Path]:
         publish(draft, path)
     finally:
         remove(draft)
+
+
+def check_output(path: Path, inputs: Iterable[str | Path | None], suffixes: tuple[str, ...] = (".jsonl",)) -> None:
+    """Refuse, before any work, an output that cannot be written or that would replace an input."""
+    require(
+        path.suffix in suffixes and not path.is_dir(),
+        f"{path} must be a file whose name ends in {' or '.join(suffixes)}.",
+    )
+    require(
+        path.resolve() not in {Path(source).expanduser().resolve() for source in inputs if source},
+        f"{path} is an input file itself. Choose another name for the output, so that the original is kept.",
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    require(os.access(path.parent, os.W_OK), f"{path.parent} cannot be written to. Choose another folder.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -70,7 +70,7 @@ def read_rows(source: str | Path) -> Iterator[Row]:
 
 
 def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with atomic(path) as draft, draft.open("w", encoding="utf-8") as file:
+    with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
 
 

@@ -1,0 +1,18 @@
+# SmolLM2-135M on the built-in arithmetic problems: a few minutes on 2 CPU cores.
+model:
+  policy: HuggingFaceTB/SmolLM2-135M-Instruct
+  beta: 0.5
+  learning_rate: 1.0e-5
+  nll_weight: 0.2
+data:
+  problems: arithmetic:96
+  validation_problems: arithmetic:validation:200
+  reward:
+    class_path: RolloutReward
+    init_args: {rollouts: 2}
+  candidates: 4
+  max_new_tokens: 96
+  pairs_per_step: 16
+trainer:
+  max_epochs: 2
+  check_val_every_n_epoch: 2

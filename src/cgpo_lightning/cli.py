@@ -1,0 +1,89 @@
+"""The command line. It picks the verb before importing anything heavy, and turns failures into one line."""
+
+import errno
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from cgpo_lightning.errors import CGPOError, first_line
+
+VERBS = {
+    "fit": ("training", "build or reuse pairs, train, and export a Hugging Face model"),
+    "validate": ("training", "measure the loss and accuracy of a model or checkpoint on held-out data"),
+    "build": ("training", "build pairs with fit's config and write them to a file, without training"),
+    "export": ("plain", "turn a checkpoint into a Hugging Face model"),
+    "evaluate": ("plain", "measure a model's accuracy on a benchmark"),
+    "grade": ("plain", "grade responses that were made elsewhere"),
+    "compare": ("plain", "compare results, with paired intervals and p-values"),
+    "report": ("plain", "write the HTML page of a run or a pairs file"),
+    "cache": ("plain", "show what the cache holds, or clear it"),
+    "configs": ("plain", "list the shipped configs, or copy them"),
+}
+_HELP = f"""usage: cgpo VERB [options]        (or: python -m cgpo_lightning VERB [options])
+
+Fork a model's answer at its least confident token, and train on the better and the worse branch.
+
+{chr(10).join(f"  {verb:<10}{text}" for verb, (_, text) in VERBS.items())}
+
+`cgpo VERB --help` explains a verb's options. To start: cgpo fit --config quickstart"""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    verb, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if verb in ("-h", "--help"):
+        print(_HELP)
+        return
+    _set_up_output()
+    try:
+        if verb not in VERBS:
+            raise CGPOError(f"{verb!r} is not a verb. Use one of {', '.join(VERBS)}.")
+        import_module(f"cgpo_lightning.commands.{VERBS[verb][0]}").run(verb, arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        message = explain(error)
+        if message is None or os.environ.get("CGPO_TRACEBACK"):
+            raise
+        print(f"error: {' '.join(message.split())}", file=sys.stderr)
+        sys.exit(2)
+
+
+def explain(error: BaseException) -> str | None:
+    """The cause and the remedy, for a failure that is not a bug."""
+    text = str(error)
+    if isinstance(error, CGPOError):
+        return text
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
+        return (
+            f"The disk is full ({first_line(error)}). Finished shards and checkpoints are kept. Free some space "
+            "(`cgpo cache` shows the cache), or move data.cache_dir and trainer.default_root_dir, and run again."
+        )
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return (
+            f"Out of memory ({first_line(error)[:120]}). When sampling, lower data.decode_slots. When training, lower "
+            "model.token_budget, set model.activation_checkpointing=true, or add one of the hardware/ configs."
+        )
+    if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
+        return f"{error.filename}: {error.strerror}. Choose another path."
+    if type(error).__name__ == "MisconfigurationException":
+        return f"trainer: {text}"
+    return None
+
+
+def _set_up_output() -> None:
+    """Our progress and summaries, and of the libraries only their errors. CGPO_VERBOSE=1 lets them speak."""
+    ours = logging.getLogger("cgpo_lightning")
+    if not ours.handlers:
+        ours.addHandler(logging.StreamHandler(sys.stdout))
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+    if not os.environ.get("CGPO_VERBOSE"):
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        for name in ("torchao", "torch.utils._pytree", "bitsandbytes", "lightning.pytorch.utilities.rank_zero"):
+            logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+            logging.getLogger(name).setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module=r"(lightning|torch|torchao|transformers|peft|bitsandbytes)(\.|$)")

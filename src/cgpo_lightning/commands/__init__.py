@@ -1,0 +1,1 @@
+"""The verbs: options in, library calls out."""

@@ -1,0 +1,58 @@
+"""What the parsers of all verbs share: one-line errors, no abbreviations, and the shipped configs."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentError, set_parsing_settings
+
+from cgpo_lightning.errors import CGPOError, require
+
+set_parsing_settings(docstring_parse_attribute_docstrings=True)
+
+
+def parser_options(verb: str) -> dict[str, Any]:
+    return {"prog": f"cgpo {verb}", "allow_abbrev": False, "exit_on_error": False}
+
+
+@contextmanager
+def one_line_errors(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        message = re.sub(r"\s+", " ", str(error))[:600].rstrip(". ")
+        raise CGPOError(f"{message}. `cgpo {verb} --help` lists the options.") from None
+    except ValueError as error:  # the parser wraps what a constructor raises
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, CGPOError):
+            cause = cause.__cause__
+        raise cause or error from None
+
+
+def shipped_configs() -> Path:
+    """Inside the package once installed, and at the top of a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+
+
+def resolve_configs(arguments: list[str]) -> list[str]:
+    """Let `--config quickstart` and `--config configs/quickstart.yaml` find the shipped file from any folder."""
+    split = [part for a in arguments for part in (a.split("=", 1) if a.startswith("--config=") else [a])]
+    return [_find(a) if before in ("--config", "-c") else a for before, a in zip(["", *split], split, strict=False)]
+
+
+def _find(name: str) -> str:
+    if name.lstrip().startswith("{"):  # inline JSON, as W&B's agent passes it
+        return name
+    shipped = shipped_configs() / f"{name.removeprefix('configs/').removesuffix('.yaml')}.yaml"
+    path = Path(name).expanduser()
+    require(path.exists() or shipped.is_file(), f"{name}: no such config file. `cgpo configs` lists the shipped ones.")
+    path = shipped if shipped.is_file() and not path.is_file() else path
+    try:
+        if path.is_file():
+            path.read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise CGPOError(f"{name} is not UTF-8 text. Save it again as UTF-8.") from None
+    return str(path)

@@ -1,0 +1,148 @@
+"""The `evaluate` verb: a model's accuracy on a benchmark."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+import torch
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.evaluation.answering import Answering, Question
+from cgpo_lightning.evaluation.benchmarks import read_benchmark
+from cgpo_lightning.evaluation.grade import Response, check_tests, write_graded
+from cgpo_lightning.evaluation.results import summarize
+from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization, fastest_dtype
+from cgpo_lightning.pairs.build import ids_digest
+from cgpo_lightning.problems.problem import Problem, require_gold
+from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.storage.atomic import check_output
+from cgpo_lightning.storage.cache import cache_root, digest, entry
+from cgpo_lightning.storage.shards import Stage
+from cgpo_lightning.storage.tables import Row, write_jsonl
+
+
+@dataclass(kw_only=True)
+class Evaluation:
+    """Measure a model's accuracy on a benchmark. A stopped run goes on from its last shard."""
+
+    model: str
+    """A hub id or a folder."""
+    benchmark: str
+    """gsm8k, math, math-500, cnmo24, leetcode, livecodebench-v6, arithmetic, or your own file or hub data set."""
+    output: str
+    """The .jsonl file to write: the benchmark's rows, with each response and its verdict."""
+    template: str | None = None
+    """As in `fit`. An export brings its own; for other models the default is the chat template."""
+    reasoning: bool = False
+    """The protocol for reasoning models: 4 samples, temperature 0.6, top-p 0.95 and 32,768 new tokens."""
+    samples: int | None = None
+    """Responses for each problem; accuracy is their mean (pass@1). By default 1."""
+    temperature: float | None = None
+    """By default 0, which is greedy."""
+    top_p: float | None = None
+    """By default 1."""
+    max_new_tokens: int | None = None
+    """By default 2,048."""
+    limit: int | None = None
+    """Take only the first problems."""
+    grade: bool = True
+    """Set to false to only generate, and run `grade` on another machine."""
+    seed: int = 42
+    """For sampling."""
+    question_column: str | None = None
+    """In your own file. By default, the one of question, problem, prompt, query and messages that it has."""
+    answer_column: str | None = None
+    """In your own file. By default, answer."""
+    precision: Literal["bf16", "fp32"] | None = None
+    """By default bf16 where the hardware has it, unless the model is an export in fp32."""
+    quantization: Quantization | None = None
+    """Load the model in 8 or 4 bits."""
+    spread: bool = False
+    """Divide a model that is too large for one GPU over all of them. By default each GPU takes a share of problems."""
+    decode_slots: int | None = None
+    """Sequences decoded at once. By default, what fits the memory."""
+    shard_size: int = 1024
+    """Responses in a shard: the unit that GPUs divide, and the most that a stopped run loses."""
+    cache_dir: str | None = None
+    """Where responses are cached. By default, cgpo_lightning in the user's cache folder."""
+
+    def __post_init__(self) -> None:
+        defaults = (4, 0.6, 0.95, 32768) if self.reasoning else (1, 0.0, 1.0, 2048)
+        given = (self.samples, self.temperature, self.top_p, self.max_new_tokens)
+        samples, temperature, top_p, length = (d if g is None else g for g, d in zip(given, defaults, strict=True))
+        self._samples = int(samples)
+        self._answering = Answering(max_new_tokens=int(length), temperature=temperature, top_p=top_p, seed=self.seed)
+        for name in ("samples", "limit", "decode_slots", "shard_size"):
+            require(getattr(self, name) is None or getattr(self, name) >= 1, f"{name} must be 1 or more.")
+        require(samples == 1 or temperature, f"samples={samples} would all be the same; set a temperature above 0.")
+        check_output(Path(self.output).expanduser(), [self.benchmark])
+
+    def run(self, device: torch.device | None = None, rank: int = 0, world_size: int = 1) -> None:
+        policy = self._policy(device or torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        questions = self._questions(policy)
+        cache = cache_root(self.cache_dir)
+        names = digest([(question.problem_id, question.sample) for question in questions])
+        key = policy.identity(cache), ids_digest(q.prompt_ids for q in questions), names, asdict(self._answering)
+        stage = Stage(entry(cache, "responses", key, self.shard_size), len(questions), self.shard_size)
+        stage.run(
+            lambda span, advance: pa.Table.from_pylist(
+                self._answering(policy, questions[span.start : span.stop], advance)
+            ),
+            rank=rank,
+            world_size=world_size,
+        )
+        policy.release()
+        if rank == 0:
+            output, responses = Path(self.output).expanduser(), self._responses(stage, policy)
+            if self.grade:
+                write_graded(output, responses, len(questions))
+            else:
+                write_jsonl(output, (response.row.original for response in responses))
+            print(f"{self.model} on {self.benchmark}\n{summarize(output)}")
+            if over := sum(policy.room(len(question.prompt_ids), 1) < 1 for question in questions):
+                print(f"Of those, {over:,} had a prompt that fills the model's context, and got no response.")
+            print(f"Results: {output}")
+
+    def _policy(self, device: torch.device) -> Policy:
+        source = ModelSource(self.model)
+        recipe = source.json(RECIPE_FILE)
+        require(
+            not (self.template and recipe and self.template != recipe["template"]),
+            f"template={self.template!r} differs from {recipe.get('template')!r}, which {self.model} was trained with. "
+            "Leave the option out.",
+        )
+        precision = self.precision or ("fp32" if recipe and source.config.dtype == torch.float32 else None)
+        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, None: fastest_dtype(device)}[precision]
+        placement = Placement(device, dtype, self.spread)
+        return Policy(source, self.template, placement, slots=self.decode_slots, quantization=self.quantization)
+
+    def _rows(self) -> Iterator[tuple[Row, Problem]]:
+        return islice(read_benchmark(self.benchmark, self.question_column, self.answer_column), self.limit)
+
+    def _questions(self, policy: Policy) -> list[Question]:
+        """Check every row, and keep its prompt alone: LiveCodeBench's tests take gigabytes."""
+        questions, seen, checked = [], Counter[str](), None
+        for _, problem in self._rows():
+            if self.grade:
+                require_gold(problem, "grading")
+                checked = check_tests(problem.gold, problem.where, checked)
+            [ids], first = policy.prompt_ids([problem]), seen[problem.id]
+            questions += [Question(problem.id, ids, first + n) for n in range(self._samples)]
+            seen[problem.id] += self._samples
+        require(questions, f"{self.benchmark} has no rows. It needs a header or keys, and at least one question.")
+        return questions
+
+    def _responses(self, stage: Stage, policy: Policy) -> Iterator[Response]:
+        answers = (answer for table in stage.tables() for answer in table.to_pylist())
+        settings = {"model": policy.source.name, "benchmark": self.benchmark, "template": policy.prompter.name}
+        for row, problem in self._rows():
+            for answer in islice(answers, self._samples):
+                added: dict[str, Any] = ({"answer": problem.answer} if problem.answer else {}) | answer | settings
+                own = {
+                    name: cell for name, cell in row.original.items() if name.strip().lower() not in (*added, "correct")
+                }
+                yield Response(Row(own | added, row.where), answer["response"], problem.gold)

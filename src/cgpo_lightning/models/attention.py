@@ -1,0 +1,90 @@
+"""The attention that transformers calls for a packed row, and the kernels behind it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from cgpo_lightning.models.blocked import blocked_attention
+from cgpo_lightning.models.tree import Layout
+
+IMPLEMENTATION = "cgpo"
+FLASH_ATTN, TORCH_FLASH, BLOCKED = "flash-attn", "PyTorch flash", "blocked"
+
+
+@dataclass
+class Layer:
+    """What one attention layer asks for. A window counts the query's own token; 0 means no window or soft-cap."""
+
+    module: nn.Module
+    scale: float
+    window: int
+    softcap: float
+
+
+Attention = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
+"""(T, H * G, D), (T, H, D), (T, H, D) -> (T, H * G, D). Passed to a model's forward as `cgpo_attention`."""
+
+
+def choose_kernel(device: torch.device, dtype: torch.dtype) -> str:
+    if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
+        return BLOCKED
+    return FLASH_ATTN if find_spec("flash_attn") else TORCH_FLASH
+
+
+@dataclass
+class TreeAttention:
+    """Gathers each segment's path, after which this is causal attention aligned to the lower right."""
+
+    layout: Layout
+    kernel: str
+
+    def __call__(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        layout = self.layout
+        index = layout.key_index.to(k.device)  # differs only where layers are spread over devices
+        k, v = k.index_select(0, index), v.index_select(0, index)
+        bounds = layout.query_offsets, layout.key_offsets
+        if self.kernel == BLOCKED:
+            return blocked_attention(q, k, v, *bounds, layer.scale, layer.window, layer.softcap)
+        arguments = (q, k, v, *(x.to(k.device) for x in bounds), layout.longest, layout.longest)
+        left, right = (layer.window - 1, 0) if layer.window else (-1, -1)
+        if self.kernel == FLASH_ATTN:
+            from flash_attn import flash_attn_varlen_func
+
+            return flash_attn_varlen_func(
+                *arguments, softmax_scale=layer.scale, causal=True, window_size=(left, right), softcap=layer.softcap
+            )
+        return torch_flash(*arguments, causal=True, scale=layer.scale, window_size_left=left, window_size_right=right)
+
+
+def torch_flash(*arguments: Any, causal: bool, **options: Any) -> Tensor:
+    """The operator behind `varlen_attn`, which itself may pick cuDNN and so lose grouped heads and windows."""
+    return torch.ops.aten._flash_attention_forward(*arguments, 0.0, causal, False, **options)[0]
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    cgpo_attention: Attention,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    layer = Layer(module, scaling or query.shape[-1] ** -0.5, module.cgpo_window, softcap or 0.0)
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    out = cgpo_attention(layer, q, k, v)
+    if attention_mask is not None or any(isinstance(x, Tensor) and x.is_floating_point() for x in others.values()):
+        # A mask, a bias or sinks. Failing the probe by value lets sharded ranks finish the pass together.
+        out = out * torch.nan
+    return out.unsqueeze(0), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)

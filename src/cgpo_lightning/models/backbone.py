@@ -1,0 +1,181 @@
+"""A Hugging Face model behind one interface, on the prefix tree where that is proven right and else on plain rows."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cgpo_lightning.errors import first_line
+from cgpo_lightning.models.attention import BLOCKED, IMPLEMENTATION, Attention, TreeAttention, choose_kernel
+from cgpo_lightning.models.guards import obstacle, rope_depends_on_length, short_windows
+from cgpo_lightning.models.head import Head
+from cgpo_lightning.models.source import Placement
+from cgpo_lightning.models.tree import Ids, Layout, Packed, joined, pack_rows, pack_tree, split_by_budget
+
+log = logging.getLogger(__name__)
+PLAIN = "plain"
+PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+"""The mean absolute difference between the two paths: nats a token, or deviations of a reward model's states."""
+
+
+@dataclass
+class Reading:
+    """Packed sequences, and the positions whose states are wanted."""
+
+    packed: Packed
+    positions: Tensor  # (N,) into the flattened input
+    tail: int
+    """On the plain path, the positions lie in this many last columns."""
+    targets: Tensor | None = None  # (N,) the token that follows each position
+    owners: Tensor | None = None  # (N,) the sequence that each position belongs to
+
+
+class Backbone(nn.Module):
+    """Gives final hidden states at chosen positions. Call `choose_path` once the weights are in place."""
+
+    def __init__(self, model: Any, placement: Placement) -> None:
+        super().__init__()
+        self.model = model
+        self.placement = placement
+        self.kernel, self.compiled = PLAIN, False
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode: it is the one switch for every kind of dropout and noise, and gradients still flow."""
+        return super().train(False)
+
+    @property
+    def on_tree(self) -> bool:
+        return self.kernel != PLAIN
+
+    @property
+    def inference_budget(self) -> int:
+        """Tokens in a pass that keeps no activations."""
+        return 1024 if self.placement.device.type == "cpu" else 8192
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [
+            module
+            for module in self.model.modules()
+            if type(module).__name__.removeprefix("FSDP") in (self.model._no_split_modules or ())
+        ]
+
+    def split(self, groups: Sequence[Sequence[Ids]], budget: int, multiple: int = 1) -> list[list[int]]:
+        if rope_depends_on_length(self.model.config.get_text_config()):
+            budget = 1  # a longer neighbour in the batch would change the frequencies
+        return split_by_budget(groups, budget, shared=self.on_tree, multiple=multiple)
+
+    def reading(self, sequences: Sequence[Ids], counts: Sequence[int]) -> Reading:
+        """Pack sequences, to read the last `counts[i]` positions of each. Needs no device."""
+        packed = pack_tree(sequences) if self.on_tree else pack_rows(sequences)
+        positions = joined([path[len(path) - count :] for path, count in zip(packed.paths, counts, strict=True)])
+        width = packed.input_ids.shape[1]
+        return Reading(packed, positions, tail=width - int((positions % width).min()))
+
+    def hidden(self, packed: Packed, attention: Attention | None = None) -> Tensor:  # -> (T, E)
+        options = {}
+        if packed.position_ids is not None:
+            attention = attention or self.tree_attention(packed)
+            options = {"position_ids": self.send(packed.position_ids), "cgpo_attention": attention}
+        return self.model.base_model(input_ids=self.send(packed.input_ids), use_cache=False, **options)[0].flatten(0, 1)
+
+    def tree_attention(self, packed: Packed) -> TreeAttention:
+        assert packed.layout
+        layout: Layout = replace(packed.layout, key_index=self.send(packed.layout.key_index))
+        if self.kernel != BLOCKED:  # that kernel loops over the offsets on the host
+            layout.query_offsets, layout.key_offsets = self.send(layout.query_offsets), self.send(layout.key_offsets)
+        return TreeAttention(layout, self.kernel)
+
+    def states(self, reading: Reading) -> Tensor:  # -> (N, E)
+        hidden = self.hidden(reading.packed)
+        return hidden.index_select(0, self.send(reading.positions).to(hidden.device))
+
+    def forward(self, reading: Reading) -> Tensor:
+        return self.states(reading)
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """Copy to the device without waiting for the work queued there."""
+        if tensor.is_cpu and self.placement.device.type == "cuda":
+            return tensor.pin_memory().to(self.placement.device, non_blocking=True)
+        return tensor
+
+    def choose_path(self, all_agree: Callable[[bool], bool] = bool) -> Self:
+        """Take the tree if the config allows it and a probe scores the same both ways, here and on all other ranks."""
+        kernel, own = choose_kernel(self.placement.device, self.placement.dtype), self.model.config._attn_implementation
+        reason = obstacle(self.model, kernel) or self._probe(kernel)
+        if all_agree(reason is None):
+            log.info("%s runs on the prefix tree, with the %s attention kernel.", type(self.model).__name__, kernel)
+        else:
+            self.kernel = PLAIN
+            self.model.set_attn_implementation(own)
+            log.info("%s takes the plain path: %s.", type(self.model).__name__, reason or "another rank needs it")
+        return self
+
+    @torch.no_grad()
+    def _probe(self, kernel: str) -> str | None:
+        ids = np.random.default_rng(0).integers(self.model.config.get_text_config().vocab_size, size=48)
+        sequences = [ids[:20], np.r_[ids[:12], ids[20:28]], np.r_[ids[:4], ids[28:38]], ids[38:]]
+        with short_windows(self.model):
+            plain = self._probe_values(sequences)
+            self.kernel = kernel
+            self.model.set_attn_implementation(IMPLEMENTATION)
+            try:
+                difference = (self._probe_values(sequences) - plain).abs().mean().item()
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # whatever a model's own code makes of a packed row
+                return f"the tree fails on it ({first_line(error)})"
+        if np.isnan(difference):
+            return "its attention takes a mask, bias or sinks"
+        return None if difference <= PROBE_TOLERANCE[self.placement.dtype] else f"a probe differs by {difference:.2g}"
+
+    def _probe_values(self, sequences: Sequence[Ids]) -> Tensor:
+        states = self(self.reading(sequences, [len(ids) for ids in sequences])).float()
+        return states / states.std()
+
+
+class LanguageModel(Backbone):
+    """Scores continuations. On the plain path, states are the logits of the model's own forward."""
+
+    @property
+    def head(self) -> Head:
+        if not self.on_tree:
+            return Head(None)
+        softcap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
+        return Head(self.model.get_output_embeddings(), softcap or 0.0)
+
+    def continuations(self, prefixes: Sequence[Ids], branches: Sequence[Ids]) -> Reading:
+        """Pack to score each branch after its prefix. A branch's last token is only a target."""
+        counts = [len(branch) for branch in branches]
+        inputs = [np.concatenate([prefix, branch])[:-1] for prefix, branch in zip(prefixes, branches, strict=True)]
+        owners = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
+        return replace(self.reading(inputs, counts), targets=joined(branches), owners=owners)
+
+    def states(self, reading: Reading) -> Tensor:
+        if self.on_tree:
+            return super().states(reading)
+        input_ids, positions = self.send(reading.packed.input_ids), self.send(reading.positions)
+        logits = self.model(input_ids=input_ids, use_cache=False, logits_to_keep=reading.tail).logits
+        width = input_ids.shape[1]
+        return logits[positions // width, positions % width - width]
+
+    def forward(self, reading: Reading) -> Tensor:  # -> (N,)
+        """Each target's fp32 log-probability. Backbone and head run in one call, as FSDP needs for tied weights."""
+        assert reading.targets is not None
+        return self.head.logprobs(self.states(reading), self.send(reading.targets))
+
+    def branch_logprobs(self, reading: Reading) -> Tensor:  # -> (B,)
+        assert reading.owners is not None
+        with torch.autocast(self.placement.device.type, enabled=False):  # the weights' dtype alone sets the precision
+            logprobs = self(reading)
+        # Summed in fp64, so that the order of a GPU's atomic additions does not show in the fp32 result.
+        totals = logprobs.new_zeros(len(reading.packed.paths), dtype=torch.float64)
+        return totals.index_add(0, self.send(reading.owners), logprobs.double()).float()
+
+    def _probe_values(self, sequences: Sequence[Ids]) -> Tensor:
+        return self(self.continuations([ids[:1] for ids in sequences], [ids[1:] for ids in sequences]))

@@ -1,0 +1,59 @@
+"""The first guard: what a model's config says about running it on the prefix tree."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cgpo_lightning.models.attention import TORCH_FLASH
+
+_PROBE_WINDOW = 5
+
+
+def rope_depends_on_length(config: Any) -> bool:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    groups = [parameters, *(value for value in parameters.values() if isinstance(value, dict))]
+    return any(group.get("rope_type") in ("dynamic", "longrope") for group in groups)
+
+
+def obstacle(model: Any, kernel: str) -> str | None:
+    """Why the tree cannot serve this model, or None."""
+    config = model.config.get_text_config()
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(other))} layers"
+    if getattr(model, "_is_stateful", False):
+        return "it has recurrent layers"
+    if not model._supports_attention_backend:
+        return "it takes no custom attention"
+    if rope_depends_on_length(config):
+        return "its RoPE depends on the sequence's length"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention is scaled by the place in the row"
+    if getattr(config, "attn_logit_softcapping", None) and kernel == TORCH_FLASH:
+        return "PyTorch's flash kernel has no soft-cap (flash-attn has)"
+    return None
+
+
+def mark_windows(model: Any) -> None:
+    """Give each attention layer its window. Some models keep theirs only in the mask, which the tree does not use."""
+    config = model.config.get_text_config()
+    window, kinds = getattr(config, "sliding_window", None) or 0, getattr(config, "layer_types", None)
+    for module in model.modules():
+        index = getattr(module, "layer_idx", None)
+        if isinstance(index, int):
+            module.cgpo_window = window if not kinds or kinds[index] == "sliding_attention" else 0
+
+
+@contextmanager
+def short_windows(model: Any) -> Iterator[None]:
+    """Shrink the window until a short probe reaches it, which shows whether the model applies it where we do."""
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    if window:
+        config.sliding_window = min(window, _PROBE_WINDOW)
+    mark_windows(model)
+    try:
+        yield
+    finally:
+        if window:
+            config.sliding_window = window
+        mark_windows(model)

@@ -1,0 +1,177 @@
+"""Where a model comes from, and all that can be known about it without loading weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from huggingface_hub.errors import HFValidationError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.utils import cached_file
+
+from cgpo_lightning.errors import CGPOError, first_line, require, require_package
+from cgpo_lightning.storage.cache import digest, file_hash
+
+Quantization = Literal["4bit", "8bit"]
+RECIPE_FILE = "cgpo.json"
+"""In an export: the template and the settings that it was trained with."""
+_IDENTIFYING_SUFFIXES = {".safetensors", ".bin", ".json", ".model", ".txt"}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a model runs."""
+
+    device: torch.device
+    dtype: torch.dtype
+    spread: bool = False
+    """Divide the layers over all visible GPUs."""
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware has it. Emulated, it is many times slower than fp32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+class ModelSource:
+    """A hub id or a folder. A hub model is pinned to one commit at first use, so all its files belong together."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self._pinned = revision
+        folder = Path(name).expanduser()
+        self.local = folder.is_dir()
+        self.name = str(folder.resolve()) if self.local else name
+
+    @cached_property
+    def revision(self) -> str | None:
+        if self.local:
+            folder = Path(self.name)
+            require(
+                not (folder / "adapter_config.json").exists(),
+                f"{folder} holds an adapter. Merge it into its base model first (peft's merge_and_unload), so that "
+                "the reference is the model that you start from.",
+            )
+            require(
+                (folder / "config.json").exists(), f"{folder} has no config.json. Name a Hugging Face model folder."
+            )
+            return None
+        with self._explained():
+            return self._pinned or Path(cached_file(self.name, "config.json")).parent.name
+
+    @cached_property
+    def config(self) -> Any:
+        with self._explained():
+            return AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with self._explained():
+            tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+        ids = tokenizer.encode("the sum of 1 and 2", add_special_tokens=False)
+        require(ids, f"{self.name} has no usable tokenizer. Save its tokenizer files beside the weights.")
+        require(
+            tokenizer.decode(ids) != "thesumof1and2",
+            f"The tokenizer of {self.name} drops spaces with this release of transformers. Upgrade transformers.",
+        )
+        return tokenizer
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def context_length(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**20
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        declared = (
+            self.tokenizer.eos_token_id,
+            self.json("generation_config.json").get("eos_token_id"),
+            getattr(self.config.get_text_config(), "eos_token_id", None),
+        )
+        ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
+        return frozenset(i for i in ids if i is not None and 0 <= i < self.vocabulary_size)
+
+    def json(self, filename: str) -> dict[str, Any]:
+        """One of the model's JSON files, or {} if it has none of that name."""
+        with self._explained():
+            path = cached_file(self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+            return json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
+
+    def identity(self, cache: Path) -> str:
+        """The hub commit, or a hash of the folder's weights, config and tokenizer."""
+        if self.revision:
+            return self.revision
+        files = sorted(file for file in Path(self.name).iterdir() if file.suffix in _IDENTIFYING_SUFFIXES)
+        ignored = ("generation_config.json", RECIPE_FILE)
+        return digest([(file.name, file_hash(file, cache)) for file in files if file.name not in ignored])
+
+    def load(
+        self,
+        placement: Placement | None = None,
+        *,
+        quantization: Quantization | None = None,
+        model_class: Any = AutoModelForCausalLM,
+    ) -> Any:
+        """The weights, in eval mode. With no placement they stay as stored, mapped from the disk and not copied."""
+        options: dict[str, Any] = {"dtype": placement.dtype if placement else "auto"}
+        if placement and (placement.spread or quantization):
+            require_package("accelerate", extra="small", purpose="Spreading or quantizing a model")
+            options["device_map"] = "auto" if placement.spread else {"": placement.device}
+        if placement and quantization:
+            options["quantization_config"] = _quantization_config(quantization, placement.dtype)
+        with self._explained():
+            model, info = model_class.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=False, output_loading_info=True, **options
+            )
+        require(
+            not info["missing_keys"],
+            f"{self.name} lacks the weights {', '.join(sorted(info['missing_keys'])[:4])} of a {type(model).__name__}, "
+            "which would be left random. Name a checkpoint of that kind.",
+        )
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                # bitsandbytes would repack 4-bit weights for good on an eval pass, which corrupts later gradients.
+                module.support_avx512bf16_for_cpu = False
+        return model.to(placement.device) if placement and "device_map" not in options else model
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except CGPOError:
+            raise
+        except (OSError, ValueError) as error:
+            if getattr(error, "errno", None):  # a full disk, say: not the model's fault
+                raise
+            raise CGPOError(f"Cannot load the model {self.name}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    text = str(error)
+    if "gated" in text:
+        return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    if "couldn't connect" in text or "offline" in text:
+        return "it is not in the local cache and the hub is out of reach. Connect, or name a local folder."
+    if isinstance(error, HFValidationError) or "valid model identifier" in text or "Repo id" in text:
+        return "there is no such folder or hub model. Check the spelling; for a private one, run `hf auth login`."
+    return f"{first_line(error)} Check the name and the model's files."
+
+
+def _quantization_config(quantization: Quantization, dtype: torch.dtype) -> Any:
+    require_package("bitsandbytes", extra="small", purpose="Quantization")
+    heads = ["lm_head", "embed_out", "score", "classifier"]
+    if quantization == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=heads)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=heads
+    )

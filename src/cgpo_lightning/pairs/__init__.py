@@ -1,0 +1,1 @@
+"""Preference pairs: building them in cached stages, reading ready-made ones, and pair files."""

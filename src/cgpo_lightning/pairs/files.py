@@ -1,0 +1,132 @@
+"""Pair files: their columns, their summary, and writing them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.storage.atomic import atomic
+from cgpo_lightning.storage.cache import FORMAT_VERSION
+from cgpo_lightning.storage.tables import write_jsonl
+
+IDS, FLOATS, TEXTS = pa.list_(pa.int32()), pa.list_(pa.float32()), pa.list_(pa.string())
+PARTS = ("prefix", "chosen", "rejected")
+PAIR_SCHEMA = pa.schema(
+    {
+        "problem_id": pa.string(),
+        "question": pa.string(),
+        "sample": pa.int32(),
+        "prompt": pa.string(),
+        "chosen": pa.string(),
+        "rejected": pa.string(),
+        "prefix_ids": IDS,
+        "chosen_ids": IDS,
+        "rejected_ids": IDS,
+        "prompt_length": pa.int32(),
+        "response_ids": IDS,
+        "response_tokens": TEXTS,
+        "confidences": FLOATS,
+        "fork": pa.int32(),
+        "candidate_ids": IDS,
+        "candidate_tokens": TEXTS,
+        "candidate_probabilities": FLOATS,
+        "candidate_rewards": pa.list_(pa.float64()),
+        "chosen_candidate": pa.int32(),
+        "rejected_candidate": pa.int32(),
+        "chosen_confidences": FLOATS,
+        "rejected_confidences": FLOATS,
+        "threshold": pa.float64(),
+    }
+)
+CANDIDATE_SCHEMA = PAIR_SCHEMA.append(pa.field("dropped", pa.string()))
+"""A would-be pair. `dropped` gives the cause if it is left out."""
+_ROW_GROUP = 1024
+
+
+@dataclass
+class Summary:
+    kept: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    threshold: float | None = None
+    stop_quantile: float | None = None
+    responses: int | None = None
+    cut_off: int | None = None
+    mean_lengths: dict[str, float] = field(default_factory=dict)
+    computed: dict[str, int] = field(default_factory=dict)
+    """For each stage, the rows that this process computed and did not find in the cache."""
+    decode_slots: int | None = None
+
+    def drop(self, cause: str, count: int = 1) -> None:
+        if count:
+            self.dropped[cause] = self.dropped.get(cause, 0) + count
+
+    @property
+    def causes(self) -> str:
+        return "; ".join(f"{count:,} {cause}" for cause, count in self.dropped.items()) or "none"
+
+    def __str__(self) -> str:
+        lines = {"kept": f"{self.kept:,}", "dropped": self.causes}
+        if self.threshold is not None:
+            lines["τ"] = f"{self.threshold:.4g}, the {self.stop_quantile} quantile of confidence"
+        if self.responses is not None:
+            lines["cut off"] = f"{self.cut_off:,} of {self.responses:,} responses reached the length limit"
+        lines["mean tokens"] = ", ".join(f"{part} {length:.1f}" for part, length in self.mean_lengths.items())
+        if self.computed:
+            made = ", ".join(f"{count:,} {stage}" for stage, count in self.computed.items() if count)
+            lines["generated"] = made or "nothing: every stage was in the cache"
+        return "Pairs\n" + "\n".join(f"  {name:<12} {text}" for name, text in lines.items())
+
+
+def candidate_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
+    rows = iter(rows)
+    while batch := list(islice(rows, _ROW_GROUP)):
+        yield pa.Table.from_pylist(batch, CANDIDATE_SCHEMA)
+
+
+def kept_pairs(candidates: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Table]:
+    """The rows that are not dropped. Fills in the summary as they pass, and ends in an error if there are none."""
+    tokens = Counter[str]()
+    for table in candidates:
+        for cause, count in Counter(table["dropped"].drop_null().to_pylist()).items():
+            summary.drop(cause, count)
+        table = table.filter(table["dropped"].is_null()).drop_columns("dropped").cast(PAIR_SCHEMA)
+        summary.kept += len(table)
+        tokens.update({part: pc.sum(pc.list_value_length(table[f"{part}_ids"])).as_py() or 0 for part in PARTS})
+        if len(table):
+            yield table
+    require_pairs(summary.kept, summary)
+    summary.mean_lengths = {part: tokens[part] / summary.kept for part in PARTS}
+
+
+def require_pairs(count: int, summary: Summary) -> None:
+    require(
+        count,
+        f"No pairs are left (dropped: {summary.causes}). If the rewards were equal, use more problems or rollouts, or "
+        "problems that the model sometimes solves; if rows were over-long, shorten them or raise data.max_length.",
+    )
+
+
+def write_pairs(path: Path, tables: Iterable[pa.Table], summary: Summary, schema: pa.Schema = PAIR_SCHEMA) -> None:
+    """Stream tables to JSONL or Parquet. Parquet also holds the summary, as it stands after the last table."""
+    if path.suffix == ".jsonl":
+        rows = (row for table in tables for row in table.to_pylist())
+        write_jsonl(path, ({name: value for name, value in row.items() if value is not None} for row in rows))
+        return
+    with atomic(path) as draft, pq.ParquetWriter(draft, schema, store_schema=False) as writer:
+        for table in tables:
+            writer.write_table(table, row_group_size=_ROW_GROUP)
+        writer.add_key_value_metadata(
+            {"cgpo": json.dumps({"format_version": FORMAT_VERSION, "summary": asdict(summary)})}
+        )
+
+
+def read_summary(file: pq.ParquetFile) -> Summary:
+    return Summary(**json.loads(file.metadata.metadata[b"cgpo"])["summary"])

@@ -1,0 +1,100 @@
+"""The `data` section of a config."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.models.source import Quantization
+from cgpo_lightning.problems.templates import find_template
+from cgpo_lightning.rewards import Reward
+
+MAX_SAMPLES_PER_PROBLEM = 4096
+
+
+@dataclass(kw_only=True)
+class DataOptions:
+    problems: str | None = None
+    """A file (JSONL, JSON, CSV, Parquet), a hub data set (owner/name[:config][:split]), or arithmetic[:count]."""
+    pairs: str | None = None
+    """Ready-made pairs, as token ids or text, in place of problems."""
+    samples: str | None = None
+    """Responses that another engine sampled, in place of the first stage."""
+    question_column: str | None = None
+    """By default, the one of question, problem, prompt, query and messages that the rows have."""
+    answer_column: str | None = None
+    """By default, answer."""
+    template: str | None = None
+    """chat, chat-boxed, alpaca, deepseek-math, qwen2-boxed, or text that holds {question}. By default, the template
+    that an export was trained with, or else the tokenizer's chat template."""
+    reward: Reward | None = None
+    """What ranks the candidates at a fork: a class name or class_path, with init_args."""
+    samples_per_problem: int = 1
+    """Responses sampled for each problem. Each gives at most one pair."""
+    temperature: float = 0.7
+    """For sampling and for confidences. The paper states none; 0.7 is this project's choice."""
+    max_new_tokens: int = 1024
+    """The longest response, with its branch."""
+    max_length: int | None = None
+    """The longest prompt plus response. By default, the model's context. Over-long rows are left out and counted."""
+    candidates: int = 8
+    """The most probable tokens that are scored at each fork."""
+    stop_quantile: float = 0.02
+    """The share of sampled tokens under the confidence threshold. Raising it shortens branches."""
+    branches: Literal["step", "full", "recut"] = "step"
+    """step is CGPO, or Step-DPO on its data. full runs both branches to their end (plain DPO). recut cuts Step-DPO's
+    pairs again by the policy's confidence."""
+    seed: int | None = None
+    """For building and for the validation split. By default the run's; set it to let training seeds share pairs."""
+    pairs_per_step: int = 128
+    """Pairs in an optimizer step, over all devices."""
+    group_by_problem: bool = False
+    """Shuffle problems and not pairs, so that a problem's samples meet in one step and share their prompt."""
+    validation_fraction: float = 0.0
+    """The share of problems whose pairs are held out, for the validation loss."""
+    validation_problems: str | None = None
+    """Held-out problems with answers, for accuracy: a file, a hub data set or a benchmark's name."""
+    cache_dir: str | None = None
+    """Where stages are cached. By default, cgpo_lightning in the user's cache folder."""
+    shard_size: int = 1024
+    """Responses in a shard: the unit that ranks divide, and the most that a killed build loses."""
+    decode_slots: int | None = None
+    """Sequences decoded at once. By default, what fits the memory."""
+    quantization: Quantization | None = None
+    """Load the policy in 8 or 4 bits for building."""
+    spread: bool = False
+    """For `build`: divide a model that is too large for one GPU over all of them, in one process."""
+
+    def __post_init__(self) -> None:
+        for name in ("problems", "pairs", "samples", "validation_problems", "cache_dir"):
+            if isinstance(getattr(self, name), Path):
+                setattr(self, name, str(getattr(self, name)))
+        for name in (
+            "samples_per_problem",
+            "max_new_tokens",
+            "max_length",
+            "pairs_per_step",
+            "shard_size",
+            "decode_slots",
+        ):
+            value = getattr(self, name)
+            require(value is None or value >= 1, f"data.{name}={value} must be 1 or more.")
+        require(
+            self.samples_per_problem <= MAX_SAMPLES_PER_PROBLEM,
+            f"data.samples_per_problem={self.samples_per_problem} is over the limit of {MAX_SAMPLES_PER_PROBLEM}.",
+        )
+        require(self.candidates >= 2, f"data.candidates={self.candidates} leaves no token to reject; use 2 or more.")
+        require(0 < self.temperature < math.inf, f"data.temperature={self.temperature} must be above 0, such as 0.7.")
+        for name, example in (("stop_quantile", 0.02), ("validation_fraction", 0.1)):
+            value = getattr(self, name)
+            require(0 <= value < 1, f"data.{name}={value} must be at least 0 and under 1, such as {example}.")
+        find_template(self.template or "chat")
+        require(
+            self.branches != "recut" or self.pairs,
+            "data.branches=recut cuts ready-made pairs again. Set data.pairs to data in Step-DPO's layout.",
+        )
+        require(
+            self.reward is None or isinstance(self.reward, Reward),
+            f"data.reward={self.reward!r} is not a reward. Pass an instance, such as RolloutReward().",
+        )

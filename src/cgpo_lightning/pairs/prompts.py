@@ -1,0 +1,113 @@
+"""The responses that a build is to have: a problem, its prompt, and perhaps the response itself."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+
+import numpy as np
+
+from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.pairs.files import Summary, require_pairs
+from cgpo_lightning.pairs.options import DataOptions
+from cgpo_lightning.problems.problem import Problem, problem_id, read_problem, read_problems, read_question
+from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.storage.cache import derive_seed
+from cgpo_lightning.storage.tables import Row, read_rows
+
+OVER_LONG = "over-long"
+HELD_OUT = "also in the validation problems"
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    problem: Problem
+    ids: np.ndarray
+    occurrence: int
+    sample: int
+    response_ids: np.ndarray | None = None
+
+    def seed(self, data_seed: int, *purpose: str) -> int:
+        return derive_seed(data_seed, self.problem.id, self.occurrence, self.sample, *purpose)
+
+
+def read_prompts(options: DataOptions, policy: Policy, summary: Summary, held_out: Set[str]) -> list[Prompt]:
+    require(
+        options.problems or options.samples, "Set data.problems (a file, a hub data set or arithmetic) or data.pairs."
+    )
+    problems = (
+        read_problems(options.problems, options.question_column, options.answer_column) if options.problems else []
+    )
+    rows = _given(options, policy, problems) if options.samples else _wanted(options, policy, problems)
+    prompts, seen = [], Counter[str]()
+    for problem, ids, response in rows:
+        occurrence, sample = divmod(seen[key := problem.id], options.samples_per_problem)
+        seen[key] += 1
+        if key in held_out:
+            summary.drop(HELD_OUT)
+        elif len(ids) + (1 if response is None else len(response)) > policy.max_length:
+            summary.drop(OVER_LONG)
+        elif response is not None and not len(response):
+            summary.drop("with an empty response")
+        else:
+            prompts.append(Prompt(problem, ids, occurrence, sample, response))
+    require_pairs(len(prompts), summary)
+    return prompts
+
+
+def read_ids(row: Row, column: str, policy: Policy) -> list[int]:
+    ids = row[column]
+    try:
+        ids = json.loads(ids) if isinstance(ids, str) else ids  # as a CSV holds a list
+    except ValueError:
+        ids = None
+    if not isinstance(ids, list) or set(map(type, ids)) - {int}:
+        raise CGPOError(f"{row.where}: `{column}` must be a list of whole numbers, such as [1, 2, 3].")
+    policy.check_ids(ids, f"{row.where}, `{column}`")
+    return ids
+
+
+def _wanted(
+    options: DataOptions, policy: Policy, problems: Sequence[Problem]
+) -> Iterator[tuple[Problem, np.ndarray, None]]:
+    for problem, ids in zip(problems, policy.prompt_ids(problems), strict=True):
+        yield from [(problem, ids, None)] * options.samples_per_problem
+
+
+def _given(
+    options: DataOptions, policy: Policy, problems: Sequence[Problem]
+) -> Iterator[tuple[Problem, np.ndarray, np.ndarray]]:
+    assert options.samples
+    known = {problem.id: problem for problem in problems}
+    for row in read_rows(options.samples):
+        column = "question" if "question" in row else options.question_column  # `prompt` is often the engine's input
+        if known:
+            key = row.text("problem_id") or problem_id(read_question(row, column))
+            require(
+                key in known, f"{row.where}: its question is not in {options.problems}. Unset data.problems, or add it."
+            )
+            problem = known[key]
+        else:
+            problem = read_problem(row, column, options.answer_column)
+        [ids] = policy.prompt_ids([problem])
+        response = _response_ids(row, problem, ids.tolist(), policy)
+        require(
+            len(response) <= options.max_new_tokens,
+            f"{row.where}: the response has {len(response)} tokens. Raise data.max_new_tokens to at least that.",
+        )
+        yield problem, ids, np.array(response, dtype=np.int32)
+
+
+def _response_ids(row: Row, problem: Problem, prompt_ids: list[int], policy: Policy) -> list[int]:
+    if row.get("response_ids") is not None:
+        ids = read_ids(row, "response_ids", policy)
+    else:
+        text = row.text(row.column(["response"], remedy="Give `response` (text) or `response_ids`.")) or ""
+        [ids] = policy.prompter.encode([policy.prompter.text(problem) + text])
+        if ids[: len(prompt_ids)] == prompt_ids:
+            ids = ids[len(prompt_ids) :]
+        else:  # the join merged tokens that the engine had apart
+            ids = policy.tokenizer.encode(text, add_special_tokens=False)
+        if row.get("finish_reason") == "stop" and policy.end_id is not None:
+            ids.append(policy.end_id)
+    return ids[: next((i + 1 for i, token in enumerate(ids) if token in policy.stop_ids), None)]

@@ -1,0 +1,148 @@
+"""Pairs that the user brings: token ids, plain text, chat messages, or Step-DPO's columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from cgpo_lightning.errors import CGPOError, first_line, require
+from cgpo_lightning.models.tree import common_length
+from cgpo_lightning.pairs.branches import SIDES, pair_text
+from cgpo_lightning.pairs.build import Build, ids_digest, stage_threshold
+from cgpo_lightning.pairs.files import FLOATS, PAIR_SCHEMA, PARTS, candidate_tables
+from cgpo_lightning.pairs.method import least_confident, step_length
+from cgpo_lightning.pairs.options import DataOptions
+from cgpo_lightning.pairs.prompts import HELD_OUT, OVER_LONG, read_ids
+from cgpo_lightning.pairs.samples import teacher_force
+from cgpo_lightning.problems.problem import Problem, problem_id, read_messages
+from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.storage.cache import digest
+from cgpo_lightning.storage.shards import Advance
+from cgpo_lightning.storage.tables import Row, read_rows
+
+Pair = dict[str, Any]
+_STEPS = "initial_reason_steps"
+_LAYOUTS = "A pair needs prefix_ids, chosen_ids and rejected_ids, or prompt, chosen and rejected as text."
+
+
+def ready_made_candidates(build: Build) -> Iterator[pa.Table]:
+    pairs = _read(build)
+    try:
+        yield from candidate_tables(_recut(build, list(pairs)) if build.options.branches == "recut" else pairs)
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise CGPOError(f"{build.options.pairs}: a column has the wrong type ({first_line(error)}).") from None
+
+
+def _read(build: Build) -> Iterator[Pair]:
+    options, policy, empty = build.options, build.policy, True
+    assert options.pairs
+    for row in read_rows(options.pairs):
+        require(
+            options.branches == "step" or _STEPS in row,
+            f"{row.where}: data.branches={options.branches} needs Step-DPO's columns ({_STEPS}), or data.problems.",
+        )
+        as_ids = any(row.get(f"{part}_ids") is not None for part in PARTS)
+        pair, empty = _from_ids(row, policy) if as_ids else _from_text(row, options, policy), False
+        cause = _fault(pair, policy) or (HELD_OUT if pair["problem_id"] in build.held_out else None)
+        yield {"dropped": cause} if cause else pair
+    require(not empty, f"{options.pairs} has no rows. {_LAYOUTS}")
+
+
+def _fault(pair: Pair, policy: Policy) -> str | None:
+    prefix, chosen, rejected = (pair[f"{part}_ids"] for part in PARTS)
+    if not (prefix and chosen and rejected):
+        return "with an empty branch" if prefix else "with an empty prefix"
+    if chosen == rejected:
+        return "with identical branches"
+    return OVER_LONG if len(prefix) + max(len(chosen), len(rejected)) > policy.max_length else None
+
+
+def _from_ids(row: Row, policy: Policy) -> Pair:
+    ids = {f"{part}_ids": read_ids(row, row.column([f"{part}_ids"], remedy=_LAYOUTS), policy) for part in PARTS}
+    if row.get("response_tokens") is not None:  # written by `build`: what the report shows is kept
+        return {name: row.get(name) for name in PAIR_SCHEMA.names} | ids
+    question = row.text("question")
+    key = row.text("problem_id") or (problem_id(question) if question else digest(ids["prefix_ids"])[:16])
+    return {"problem_id": key, "question": question} | ids | pair_text(ids, policy)
+
+
+def _from_text(row: Row, options: DataOptions, policy: Policy) -> Pair:
+    prompter, templated, ending = policy.prompter, True, []
+    names = [row.column([f"full_{side}" if options.branches == "full" else side], remedy=_LAYOUTS) for side in SIDES]
+    if isinstance(row[names[0]], list):
+        problem, branches = _from_messages(row, names)
+        ending = [] if policy.end_id is None else [policy.end_id]  # a message is a finished turn
+        prefix = prompter.text(problem)
+    else:
+        column = (options.question_column or "prompt").lower()
+        branches = [value if isinstance(value := row[name], str) else row.text(name) or "" for name in names]
+        question = row.text(row.column([column], remedy=_LAYOUTS))
+        require(question, f"{row.where}: the prompt (`{column}`) is empty. Fill it in, or delete the row.")
+        assert question
+        problem, templated = Problem(question, where=row.where), _STEPS in row or bool(options.template)
+        prefix = prompter.text(problem, row.text(_STEPS) or "") if templated else question
+
+    # Each side is encoded whole. Where the join merges tokens, the merged token belongs to the branch.
+    alone, *whole = prompter.encode([prefix, *(prefix + branch for branch in branches)], templated=templated)
+    cut = min(common_length(alone, ids) for ids in whole)
+    pair = {"problem_id": row.text("problem_id") or problem.id, "question": problem.question, "prefix_ids": alone[:cut]}
+    for side, branch, ids in zip(SIDES, branches, whole, strict=True):
+        policy.check_ids(ids, row.where)
+        pair[f"{side}_ids"] = ids[cut:] + ending if branch else []
+    if steps := row.text(_STEPS):
+        [bare] = prompter.encode([prefix.removesuffix(steps)])
+        pair["prompt_length"] = min(cut, common_length(bare, alone))
+    return pair | {"prompt": prefix} | dict(zip(SIDES, branches, strict=True))
+
+
+def _from_messages(row: Row, names: list[str]) -> tuple[Problem, list[str]]:
+    chosen, rejected = (read_messages(row, name) for name in names)
+    history = chosen[:-1] or (
+        read_messages(row, "prompt")
+        if isinstance(row.get("prompt"), list)
+        else [{"role": "user", "content": row.text("prompt") or ""}]
+    )
+    require(
+        chosen[:-1] == rejected[:-1]
+        and chosen[-1]["role"] == rejected[-1]["role"] == "assistant"
+        and history[-1]["role"] == "user"
+        and history[-1]["content"].strip(),
+        f"{row.where}: chosen and rejected must differ only in one last assistant message, after a user's question.",
+    )
+    problem = Problem(history[-1]["content"], earlier_messages=history[:-1], where=row.where)
+    return problem, [chosen[-1]["content"], rejected[-1]["content"]]
+
+
+def _recut(build: Build, pairs: list[Pair]) -> Iterator[Pair]:
+    """Step-DPO-Confidence: cut the given steps before their least confident token, and each branch at τ."""
+    options, policy = build.options, build.policy
+    yield from (pair for pair in pairs if "dropped" in pair)
+    pairs = [pair for pair in pairs if "dropped" not in pair]
+    if not pairs:
+        return
+    starts = [pair.get("prompt_length") or len(pair["prefix_ids"]) for pair in pairs]
+
+    def measure(span: range, advance: Advance) -> pa.Table:
+        prompts = [pairs[i]["prefix_ids"][: starts[i]] for i in span for _ in SIDES]
+        rests = [pairs[i]["prefix_ids"][starts[i] :] + pairs[i][f"{side}_ids"] for i in span for side in SIDES]
+        found = {
+            i: values.tolist() for i, values, _ in teacher_force(policy.model, prompts, rests, options.temperature)
+        }
+        advance(len(span))
+        rows = [found[2 * n] + found[2 * n + 1][-len(pairs[i]["rejected_ids"]) :] for n, i in enumerate(span)]
+        return pa.table({"confidences": pa.array(rows, FLOATS)})  # of the steps, the chosen and the rejected branch
+
+    content = ids_digest(pair[f"{part}_ids"] for pair in pairs for part in PARTS)
+    key = policy.identity(build.cache), content, digest(starts), options.temperature
+    stage = build.run("confidences", key, measure, len(pairs))
+    policy.release()
+    threshold = build.summary.threshold = stage_threshold(stage, options.stop_quantile)
+    build.summary.stop_quantile = options.stop_quantile
+    measured = (values for table in stage.tables() for values in table[0].to_pylist())
+    for pair, start, values in zip(pairs, starts, measured, strict=True):
+        end = len(pair["prefix_ids"]) - start
+        pair["prefix_ids"] = pair["prefix_ids"][: start + (least_confident(values[:end]) if end else 0)]
+        for side in SIDES:
+            begin, end = end, end + len(pair[f"{side}_ids"])
+            pair[f"{side}_ids"] = pair[f"{side}_ids"][: step_length(values[begin:end], threshold)]
+        yield pair | pair_text(pair, policy) | {"threshold": threshold, "dropped": _fault(pair, policy)}

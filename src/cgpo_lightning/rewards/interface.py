@@ -1,0 +1,73 @@
+"""What a reward is given, and what it returns."""
+
+import inspect
+import marshal
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.storage.cache import digest
+
+Scores = Sequence[float] | None
+"""A score for each candidate, higher being better. None drops a fork that the reward cannot score."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fork:
+    """A response up to its least confident token, and the tokens that could stand there, most probable first."""
+
+    problem: Problem
+    prompt_ids: list[int]
+    response_ids: list[int]
+    candidate_ids: list[int]
+    candidate_probabilities: list[float]
+    policy: Policy
+    temperature: float
+    room: int
+    """How many tokens may follow a candidate."""
+    seed: int
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """The response so far with each candidate. A candidate that ends the response adds no text."""
+        return [self.policy.continuation_text(self.prompt_ids, [*self.response_ids, i]) for i in self.candidate_ids]
+
+
+class Reward(ABC):
+    uses_policy = False
+    """Whether `score` runs the policy. If not, its weights are freed first."""
+
+    @abstractmethod
+    def score(self, forks: Sequence[Fork]) -> Sequence[Scores]:
+        """Score every candidate of every fork."""
+
+    def check(self, problems: Sequence[Problem]) -> None:  # noqa: B027
+        """Refuse what cannot be scored. Called before any weights load."""
+
+    def release(self) -> None:  # noqa: B027
+        """Free whatever `score` loaded."""
+
+    def description(self) -> dict[str, Any]:
+        """The class and its plain arguments, for the model card and for refusing a changed reward on resume."""
+        names = inspect.signature(type(self)).parameters
+        plain = {name: value for name in names if isinstance(value := getattr(self, name, None), int | float | str)}
+        return {"class": type(self).__name__} | plain
+
+    def identity(self, cache: Path) -> Any:
+        """All that the scores depend on, for the cache key: by default the attributes and the source files."""
+        arguments = {f.name: getattr(self, f.name) for f in fields(self)} if is_dataclass(self) else vars(self)
+        classes = [kind for kind in type(self).__mro__ if kind not in Reward.__mro__]
+        return type(self).__qualname__, digest(arguments), [_source(kind) for kind in classes]
+
+
+def _source(kind: type) -> str:
+    file = getattr(inspect.getmodule(kind), "__file__", None)
+    if file and Path(file).is_file():
+        return digest(Path(file).read_bytes())
+    # A class from a notebook has no file, so its compiled methods stand in.
+    return digest([marshal.dumps(value.__code__, 2) for value in vars(kind).values() if inspect.isfunction(value)])

@@ -1,0 +1,64 @@
+"""A reward that needs only the answers: play each candidate out, and see how often it ends well."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.grading import Grader, check_gradable
+from cgpo_lightning.problems.problem import Problem, require_gold
+from cgpo_lightning.rewards.interface import Fork, Reward, Scores
+from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.storage.cache import derive_seed
+
+
+@dataclass
+class RolloutReward(Reward):
+    """A candidate's score is the share of its rollouts that reach the known answer, or pass the problem's tests."""
+
+    rollouts: int = 4
+    """Responses sampled to the end from each candidate. More of them rank better, and cost in proportion."""
+
+    uses_policy = True
+
+    def __post_init__(self) -> None:
+        require(self.rollouts >= 1, f"data.reward.rollouts={self.rollouts} scores nothing; use 1 or more.")
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        for problem in problems:
+            require_gold(problem, "RolloutReward")
+        check_gradable(problem.gold for problem in problems)
+
+    def score(self, forks: Sequence[Fork]) -> list[Scores]:
+        policy = forks[0].policy
+        trials = [(fork, token, n) for fork in forks for token in fork.candidate_ids for n in range(self.rollouts)]
+        requests = {
+            index: Request(
+                np.array([*fork.prompt_ids, *fork.response_ids, token], dtype=np.int32),
+                fork.room,
+                derive_seed(fork.seed, token, n),
+            )
+            for index, (fork, token, n) in enumerate(trials)
+            if fork.room > 0 and token not in policy.stop_ids
+        }
+        decoding = Decoding(stop_ids=policy.stop_ids, temperature=forks[0].temperature)
+        with tqdm(desc="rollouts", total=len(requests), leave=False, disable=None) as bar:
+            completions = policy.sample(list(requests.values()), decoding, bar.update)
+        endings = {index: completion.ids for index, completion in zip(requests, completions, strict=True)}
+        responses = [
+            policy.response_text(fork.prompt_ids, [*fork.response_ids, token, *endings.get(index, ())])
+            for index, (fork, token, _) in enumerate(trials)
+        ]
+        correct = self._grader.grade(responses, [fork.problem.gold for fork, _, _ in trials])
+        return np.reshape(correct, (len(forks), -1, self.rollouts)).mean(-1).tolist()
+
+    @cached_property
+    def _grader(self) -> Grader:
+        return Grader()
+
+    def release(self) -> None:
+        if grader := vars(self).pop("_grader", None):
+            grader.close()

@@ -1,0 +1,1 @@
+"""Token ids in; ids and confidences out. Shared by building, the rollout reward and evaluation."""

@@ -1,0 +1,92 @@
+"""The sampler for models on the plain path: their own `generate`, with our draws and our stops."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.sampling.draw import attach_candidates, draw, softmax
+from cgpo_lightning.sampling.hardware import default_slots
+from cgpo_lightning.sampling.interface import Completion, Decoding, Request, complete
+
+
+@dataclass
+class GenerateLoop:
+    model: LanguageModel
+    slots: int | None = None
+    slots_used: int = 0
+
+    @torch.no_grad()
+    def sample(
+        self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object] = int
+    ) -> list[Completion]:
+        completions: dict[int, Completion] = {}
+        spans = [[range(len(request.prompt_ids) + request.max_new_tokens)] for request in requests]
+        length = max((len(span) for [span] in spans), default=1)
+        self.slots_used = self.slots or min(64, default_slots(self.model, length))
+        for batch in self.model.split(spans, self.slots_used * length):
+            completions.update(zip(batch, self._generate([requests[i] for i in batch], decoding), strict=True))
+            advance(len(batch))
+        return [completions[index] for index in range(len(requests))]
+
+    def _generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
+        model, device = self.model.model, self.model.placement.device
+        prompts = [torch.as_tensor(request.prompt_ids, dtype=torch.int64) for request in requests]
+        ids, mask = (
+            torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(device)
+            for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
+        )
+        drawer = _Drawer(requests, decoding, device)
+        # An empty config stands in, as `generate` would take penalties and filters from the model's own.
+        own, model.generation_config = model.generation_config, GenerationConfig(pad_token_id=0)
+        try:
+            with torch.autocast(device.type, enabled=False):
+                model.generate(
+                    input_ids=ids,
+                    attention_mask=mask,
+                    max_new_tokens=max(request.max_new_tokens for request in requests),
+                    logits_processor=[drawer.force],
+                    stopping_criteria=[drawer.finished],
+                )
+        finally:
+            model.generation_config = own
+        return drawer.completions()
+
+
+class _Drawer:
+    """Draws each token from the raw logits, and leaves greedy search no other choice."""
+
+    def __init__(self, requests: list[Request], decoding: Decoding, device: torch.device) -> None:
+        self.decoding = decoding
+        self.seeds, self.limits = torch.tensor([[r.seed, r.max_new_tokens] for r in requests], device=device).T
+        self.stop_ids = torch.tensor(sorted(decoding.stop_ids), dtype=torch.int64, device=device)
+        self.counts = torch.zeros_like(self.seeds)
+        self.done = self.counts.bool()
+        self.lowest = torch.full_like(self.seeds, torch.inf, dtype=torch.float32)
+        self.fork_logits = self.lowest[:, None]
+        self.drawn: list[tuple[Tensor, Tensor]] = []
+
+    def force(self, _: Tensor, logits: Tensor) -> Tensor:
+        tokens, confidences, unsure = draw(logits.float().clone(), self.seeds, self.counts, self.decoding)
+        self.drawn.append((tokens, confidences))
+        if self.decoding.candidates:
+            lower = ~self.done & (confidences < self.lowest)
+            self.lowest = torch.where(lower, confidences, self.lowest)
+            self.fork_logits = torch.where(lower[:, None], logits, self.fork_logits)
+        self.counts += ~self.done
+        self.done |= unsure | torch.isin(tokens, self.stop_ids) | (self.counts >= self.limits)
+        return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
+
+    def finished(self, *_: Any, **__: Any) -> Tensor:
+        return self.done
+
+    def completions(self) -> list[Completion]:
+        ids, confidences = (torch.stack(steps, 1).tolist() for steps in zip(*self.drawn, strict=True))
+        finished = [complete(ids[i][:n], confidences[i][:n], self.decoding) for i, n in enumerate(self.counts.tolist())]
+        if self.decoding.candidates:
+            attach_candidates(finished, softmax(self.fork_logits, self.decoding.temperature), self.decoding.candidates)
+        return finished

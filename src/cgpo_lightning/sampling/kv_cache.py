@@ -1,0 +1,147 @@
+"""Keys and values of the sequences being decoded, one slot a sequence. Attention reads only what is live."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cgpo_lightning.models.attention import Attention, Layer, torch_flash
+
+PAGE = 64
+
+
+class KVCache(ABC):
+    """Each layer's store is made at its first write, on that layer's device and in its shape."""
+
+    def __init__(self, slots: int, length: int) -> None:
+        self.slots, self.length = slots, length + -length % PAGE
+        self.layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    @abstractmethod
+    def write(self, module: nn.Module, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        """Store (T, H, D) keys and values at (T,) slots and positions."""
+
+    @abstractmethod
+    def step(self, slots: Tensor, positions: Tensor) -> Attention:
+        """Attention for one new token in each of these slots. It stores that token's key and value first."""
+
+
+class FlashCache(KVCache):
+    """For CUDA. Every shape is fixed by the number of rows, so a step can be captured in a graph."""
+
+    def write(self, module: nn.Module, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        if module not in self.layers:
+            size = self.slots * self.length
+            self.layers[module] = k.new_zeros(size, *k.shape[1:]), v.new_zeros(size, *v.shape[1:])
+        index = (slots * self.length + positions).to(k.device)
+        for store, new in zip(self.layers[module], (k, v), strict=True):
+            store.index_copy_(0, index, new)
+
+    def step(self, slots: Tensor, positions: Tensor) -> Attention:
+        bounds: dict[tuple[int, int, torch.device], list[Tensor]] = {}
+
+        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self.write(layer.module, slots, positions, k, v)
+            heads = k.shape[1]
+            group = q.shape[1] // heads
+            if (kind := (layer.window, group, k.device)) not in bounds:
+                used = (positions + 1).clamp(max=layer.window or self.length)
+                # With `seqused_k`, the key offsets only say where each row's keys start.
+                starts = F.pad(slots * self.length + positions + 1 - used, (0, 1), value=self.slots * self.length)
+                rows = torch.arange(len(q) + 1, device=k.device) * group
+                bounds[kind] = [x.to(k.device, torch.int32) for x in (rows, starts, used)]
+            rows, starts, used = bounds[kind]
+            # A key head's queries pose as tokens, so that its cache is read once for all of them.
+            queries = q.unflatten(1, (heads, group)).transpose(1, 2).flatten(0, 1).contiguous()
+            arguments = (queries, *self.layers[layer.module], rows, starts, group, self.length)
+            out = torch_flash(*arguments, causal=False, scale=layer.scale, seqused_k=used)
+            return out.unflatten(0, (-1, group)).transpose(1, 2).flatten(1, 2)
+
+        return attend
+
+
+@dataclass
+class _Bags:
+    """One step's indices, shared by all layers of one shape. A "line" is one query head of one row."""
+
+    key_rows: Tensor
+    key_offsets: Tensor
+    page_lines: Tensor
+    dead: Tensor  # (B, 1, width) bool
+    live: Tensor  # where the live weights lie in the flattened (lines, width)
+    value_rows: Tensor
+    value_offsets: Tensor
+
+
+class BagCache(KVCache):
+    """For CPUs, and for fp32 anywhere. Both halves of attention are weighted sums of a ragged set of rows.
+
+    That is what `embedding_bag` does, at memory speed. Keys are stored in transposed pages, so that a query's entries
+    weight a page's D rows into its PAGE scores. Values are stored plainly, and weighted by the softmax.
+    """
+
+    def write(self, module: nn.Module, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        if module not in self.layers:
+            self.layers[module] = (
+                k.new_empty(self.slots, k.shape[1], self.length // PAGE, k.shape[2], PAGE),
+                v.new_empty(self.slots, v.shape[1], self.length, v.shape[2]),
+            )
+        keys, values = self.layers[module]
+        slots, positions = slots.to(k.device), positions.to(k.device)
+        keys[slots, :, positions // PAGE, :, positions % PAGE] = k
+        values[slots, :, positions] = v
+
+    def step(self, slots: Tensor, positions: Tensor) -> Attention:
+        plans: dict[tuple[object, ...], _Bags] = {}
+
+        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self.write(layer.module, slots, positions, k, v)
+            if (kind := (layer.window, q.shape, k.shape, k.device)) not in plans:
+                plans[kind] = self._plan(slots.to(k.device), positions.to(k.device), layer.window, q, k.shape[1])
+            bags, (keys, values) = plans[kind], self.layers[layer.module]
+            entries = (q * layer.scale).flatten(0, 1).index_select(0, bags.page_lines).flatten()
+            scores = _bag(keys, bags.key_rows, bags.key_offsets, entries).view(*q.shape[:2], -1)
+            if layer.softcap:
+                scores = (scores / layer.softcap).tanh() * layer.softcap
+            weights = torch.where(bags.dead, -torch.inf, scores).softmax(-1).flatten().gather(0, bags.live)
+            return _bag(values, bags.value_rows, bags.value_offsets, weights).unflatten(0, q.shape[:2])
+
+        return attend
+
+    def _plan(self, slots: Tensor, positions: Tensor, window: int, q: Tensor, heads: int) -> _Bags:
+        _, query_heads, size = q.shape
+        dtype = torch.int32 if self.slots * heads * self.length * max(1, size // PAGE + 1) < 2**31 else torch.int64
+        width = (int(positions.max()) // PAGE + 1) * PAGE
+        age = positions[:, None] - torch.arange(width, device=q.device)
+        alive = (age >= 0) & (age < (window or width))
+        head_of = torch.arange(query_heads, device=q.device) // (query_heads // heads)
+        owners = (slots[:, None] * heads + head_of).flatten()  # each line's (slot, key head)
+
+        pages = alive.unflatten(1, (-1, PAGE)).any(-1).repeat_interleave(query_heads, 0)
+        page_lines, page_numbers = pages.nonzero(as_tuple=True)
+        first_rows = ((owners[page_lines] * (self.length // PAGE) + page_numbers) * size).to(dtype)
+        key_rows = (first_rows[:, None] + torch.arange(size, dtype=dtype, device=q.device)).flatten()
+
+        counts, oldest = (x.repeat_interleave(query_heads) for x in (alive.sum(1), positions + 1 - alive.sum(1)))
+        value_offsets = F.pad(counts.cumsum(0), (1, 0))
+        lines, places = torch.repeat_interleave(counts), torch.arange(int(value_offsets[-1]), device=q.device)
+        shift = oldest - value_offsets[:-1]
+        live = places + (shift + torch.arange(len(counts), device=q.device) * width).gather(0, lines)
+        value_rows = places + (shift + owners * self.length).gather(0, lines)
+        key_offsets = F.pad(pages.flatten().cumsum(0) * size, (1, 0))
+        return _Bags(
+            key_rows,
+            key_offsets.to(dtype),
+            page_lines,
+            ~alive[:, None],
+            live,
+            value_rows.to(dtype),
+            value_offsets.to(dtype),
+        )
+
+
+def _bag(store: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
+    table = store.view(-1, store.shape[-1])
+    return F.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)

@@ -1,0 +1,73 @@
+"""AdamW in its three sizes, gradient clipping, and the token budget that the rest of the memory allows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from cgpo_lightning.errors import require_package
+from cgpo_lightning.training.options import ModelOptions
+from cgpo_lightning.training.weights import Weights
+
+
+def optimizer_package(options: ModelOptions, *, sharded: bool) -> str:
+    """bitsandbytes can neither update shards nor round at random."""
+    if options.optimizer == "adamw":
+        return "torch"
+    package = "torchao" if sharded or options.stochastic else "bitsandbytes"
+    require_package(package, extra="small", purpose=f"model.optimizer={options.optimizer}")
+    return package
+
+
+def make_optimizer(weights: Weights, options: ModelOptions, package: str) -> torch.optim.Optimizer:
+    trainable = weights.trainable.values()
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in trainable if weight.ndim > 1], "weight_decay": options.weight_decay},
+        {"params": [weight for weight in trainable if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if package == "torchao":
+        from torchao.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr=options.learning_rate, bf16_stochastic_round=options.stochastic)
+    if package == "bitsandbytes":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr=options.learning_rate)
+    return torch.optim.AdamW(groups, lr=options.learning_rate, fused=True)
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate  # torchao's is a tensor
+
+
+def clip_gradients(weights: Weights, limit: float | None, *, by_value: bool) -> Tensor:
+    """Returns the norm before clipping, over all shards."""
+    norm = torch.nn.utils.get_total_norm(weights.gradients)
+    norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+    shards = [gradient.to_local() if isinstance(gradient, DTensor) else gradient for gradient in weights.gradients]
+    if limit and by_value:
+        torch._foreach_clamp_min_(shards, -limit)
+        torch._foreach_clamp_max_(shards, limit)
+    elif limit:
+        torch._foreach_mul_(shards, (limit / (norm + 1e-6)).clamp(max=1))
+    return norm
+
+
+def default_token_budget(weights: Weights, options: ModelOptions) -> int:
+    """On a GPU, the largest power of two whose activations fit beside the gradients and the optimizer's state."""
+    model = weights.model
+    if model.placement.device.type != "cuda":
+        return 1024  # larger ones are no faster on a CPU
+    torch.cuda.empty_cache()
+    shards = [w.to_local() if isinstance(w, DTensor) else w for w in weights.trainable.values()]
+    to_come = sum(w.numel() * (w.element_size() + (8 if options.optimizer == "adamw" else 2.1)) for w in shards)
+    room = 0.8 * (torch.cuda.mem_get_info(model.placement.device)[0] - to_come) - 2**31
+    config = model.model.config.get_text_config()
+    size, layers = config.hidden_size, config.num_hidden_layers
+    block = 14 * size + 4 * (getattr(config, "intermediate_size", None) or 4 * size)
+    kept = layers * size + 2 * block if options.activation_checkpointing else layers * block
+    token_bytes = kept * model.placement.dtype.itemsize + (0 if model.on_tree else 12 * config.vocab_size)
+    return min(16384, 2 ** (max(256, int(room / token_bytes)).bit_length() - 1))

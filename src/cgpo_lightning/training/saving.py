@@ -1,0 +1,70 @@
+"""When checkpoints are written: periodically, at the end, and when the job is told to stop."""
+
+import logging
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.training.ranks import Ranks
+from cgpo_lightning.training.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def saved_steps(run: Run) -> list[Path]:
+    """A run's periodic checkpoints, oldest first."""
+    found = run.checkpoints.glob("step-*.ckpt")
+    numbered = {int(number): path for path in found if (number := path.stem.removeprefix("step-")).isdigit()}
+    return [numbered[step] for step in sorted(numbered)]
+
+
+class RunCheckpoint(Checkpoint):
+    def __init__(self, every_n_steps: int | None = None, every_minutes: float = 30, keep: int = 2) -> None:
+        """Saves into the run's folder. On SIGTERM it saves at the next step boundary, and exits with code 143.
+
+        Args:
+            every_n_steps: Optimizer steps between checkpoints. By default, an epoch.
+            every_minutes: Also save when this long has passed since the last checkpoint.
+            keep: How many of the newest checkpoints stay.
+        """
+        for name, value in {"every_n_steps": every_n_steps, "every_minutes": every_minutes, "keep": keep}.items():
+            require(value is None or value > 0, f"checkpoint.{name}={value} must be above 0.")
+        self.every_n_steps, self.every_minutes, self.keep = every_n_steps, every_minutes, keep
+        self._told_to_stop, self._saved_step, self._saved_at = False, 0, 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        if threading.current_thread() is threading.main_thread():
+            # Lightning's handlers run collectives from inside the signal, which hangs. It restores the earlier ones.
+            for number in (signal.SIGTERM, signal.SIGUSR1):
+                signal.signal(number, lambda *_: setattr(self, "_told_to_stop", True))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        ranks, step = Ranks.of(trainer), trainer.global_step
+        stop = ranks.any(self._told_to_stop)
+        overdue = ranks.any(time.monotonic() - self._saved_at > 60 * self.every_minutes)
+        if stop or overdue or step % (self.every_n_steps or trainer.num_training_batches) == 0:
+            self._save(trainer)
+        if stop:
+            log.warning("Stopped at step %d, which is saved. The same command with --ckpt_path=last goes on.", step)
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step != self._saved_step:
+            self._save(trainer)
+
+    def _save(self, trainer: Any) -> None:
+        run = trainer.datamodule.run
+        path = run.checkpoints / f"step-{trainer.global_step}.ckpt"
+        trainer.save_checkpoint(path, weights_only=False)
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        if trainer.is_global_zero:
+            steps = saved_steps(run)
+            for old in steps[: steps.index(path) + 1][: -self.keep]:
+                trainer.strategy.remove_checkpoint(old)

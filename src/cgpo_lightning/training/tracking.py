@@ -1,0 +1,59 @@
+"""Weights & Biases."""
+
+import os
+import uuid
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any
+
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import WandbLogger
+
+from cgpo_lightning.errors import CGPOError, first_line, require_package
+from cgpo_lightning.storage.tables import read_rows
+
+_SAMPLE_COLUMNS = ["prompt", "chosen", "rejected"]
+
+
+@dataclass(kw_only=True)
+class WandbOptions:
+    project: str | None = None
+    """Log to this Weights & Biases project. WANDB_ENTITY, WANDB_MODE and the like apply as usual."""
+    name: str | None = None
+    """The run's name there. By default, its folder's."""
+
+
+class Tracking(Callback):
+    """Joins the trainer once the run's folder is known, since that folder keeps the id that a resumed run reuses."""
+
+    def __init__(self, options: WandbOptions, config: dict[str, Any]) -> None:
+        require_package("wandb", extra="wandb", purpose="wandb.project")
+        self.options, self.config = options, config
+        self.logger: WandbLogger | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        from wandb.errors import Error
+
+        run, summary = trainer.datamodule.run, trainer.datamodule.store.summary
+        run_id = run.notes().get("wandb_id") or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+        name = self.options.name or run.folder.name
+        self.logger = WandbLogger(project=self.options.project, name=name, id=run_id, save_dir=run.folder)
+        trainer.loggers = [*trainer.loggers, self.logger]
+        if trainer.is_global_zero:
+            run.note(wandb_id=run_id)
+            try:
+                self.logger.log_hyperparams(self.config)
+            except Error as error:
+                raise CGPOError(
+                    f"W&B: {first_line(error)} The pairs are cached. WANDB_MODE=offline needs no account."
+                ) from None
+            self.logger.experiment.summary["pairs"] = asdict(summary)
+            rows = [[row[column] for column in _SAMPLE_COLUMNS] for row in islice(read_rows(run.pairs), 50)]
+            self.logger.log_table("sample_pairs", columns=_SAMPLE_COLUMNS, data=rows)
+
+    def finish(self, outcome: dict[str, Any] | None) -> None:
+        """On rank 0. The summary's accuracy, which sweeps rank by, becomes that of the exported weights."""
+        assert self.logger
+        if outcome:
+            self.logger.experiment.summary.update({"val/accuracy": outcome["after"]["value"], "outcome": outcome})
+        self.logger.experiment.finish()
