@@ -29,6 +29,16 @@ Fork a model's answer at its least confident token, and train on the better and 
 {chr(10).join(f"  {verb:<10}{text}" for verb, (_, text) in VERBS.items())}
 
 `cgpo VERB --help` explains a verb's options. To start: cgpo fit --config quickstart"""
+_TALKATIVE = (
+    "bitsandbytes",
+    "torchao",
+    "torch.utils._pytree",
+    "lightning.fabric.utilities.distributed",
+    "lightning.fabric.utilities.rank_zero",
+    "lightning.fabric.utilities.seed",
+    "lightning.pytorch.accelerators.cuda",
+    "lightning.pytorch.utilities.rank_zero",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -36,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if verb in ("-h", "--help"):
         print(_HELP)
         return
-    _set_up_output()
+    _quiet_libraries()
     try:
         if verb not in VERBS:
             raise CGPOError(f"{verb!r} is not a verb. Use one of {', '.join(VERBS)}.")
@@ -73,17 +83,13 @@ def explain(error: BaseException) -> str | None:
     return None
 
 
-def _set_up_output() -> None:
-    """Our progress and summaries, and of the libraries only their errors. CGPO_VERBOSE=1 lets them speak."""
-    ours = logging.getLogger("cgpo_lightning")
-    if not ours.handlers:
-        ours.addHandler(logging.StreamHandler(sys.stdout))
-    ours.setLevel(logging.INFO)
-    ours.propagate = False
-    if not os.environ.get("CGPO_VERBOSE"):
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-        for name in ("torchao", "torch.utils._pytree", "bitsandbytes", "lightning.pytorch.utilities.rank_zero"):
-            logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
-            logging.getLogger(name).setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", module=r"(lightning|torch|torchao|transformers|peft|bitsandbytes)(\.|$)")
+def _quiet_libraries() -> None:
+    """Of the libraries, only errors are shown. CGPO_VERBOSE=1 lets them speak."""
+    if os.environ.get("CGPO_VERBOSE"):
+        return
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    for name in _TALKATIVE:  # a filter too, since some set their own level when they are imported
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"(lightning|torch|torchao|transformers|peft|bitsandbytes)(\.|$)")

@@ -1,6 +1,5 @@
 """Problems in, steps of preference pairs out."""
 
-import logging
 import os
 import signal
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from cgpo_lightning.errors import require
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.grading import check_gradable
+from cgpo_lightning.log import log
 from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import Summary, kept_pairs, write_pairs
@@ -34,7 +34,6 @@ from cgpo_lightning.training.run import Run, new_run_name
 from cgpo_lightning.training.steps import StepLoader, StepOrder
 from cgpo_lightning.training.strategy import compute_dtype
 
-log = logging.getLogger(__name__)
 _NO_EFFECT_ON_TRAINING = ("cache_dir", "shard_size", "decode_slots", "spread")
 
 

@@ -15,7 +15,7 @@ def require(condition: object, message: str) -> None:
 def require_package(package: str, *, extra: str, purpose: str) -> None:
     require(
         find_spec(package),
-        f"{purpose} needs the package {package}: run `pip install {package}`, or install this project's [{extra}] extra.",
+        f"{purpose} needs {package}: run `pip install {package}`, or install this project's [{extra}] extra.",
     )
 
 

@@ -1,6 +1,5 @@
 """The policy, its frozen reference, and the step that moves one away from the other."""
 
-import logging
 import math
 import time
 import warnings
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from cgpo_lightning.datamodule import CGPODataModule, run_seed
 from cgpo_lightning.errors import require
@@ -27,9 +25,8 @@ from cgpo_lightning.training.reference import reference_scores
 from cgpo_lightning.training.run import peak_memory_gib
 from cgpo_lightning.training.steps import MicroBatch, Step, pack_step
 from cgpo_lightning.training.strategy import CGPOStrategy, check_trainer, compute_dtype
-from cgpo_lightning.training.weights import Weights, load_weights
+from cgpo_lightning.training.weights import Weights, load_weights, whole
 
-log = logging.getLogger(__name__)
 _NO_EFFECT_ON_TRAINING = ("reference", "activation_checkpointing", "token_budget", "compile")
 
 
@@ -180,15 +177,13 @@ class CGPOModule(LightningModule):
     def optimizer_zero_grad(self, *_: Any, **__: Any) -> None:
         """Lightning calls this between `training_step` and the update, where it would wipe the gradients."""
 
-    def transfer_batch_to_device(self, batch: Step, *_: Any) -> Step:  # type: ignore[override]
-        return batch
-
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         self._norm = optimizers.clip_gradients(
             self.weights, gradient_clip_val, by_value=gradient_clip_algorithm == "value"
         )
+        self.weights.expose_shards()
         if self.options.stochastic:
             torch.manual_seed(derive_seed(run_seed(), "rounding", self.global_step))
 
@@ -196,7 +191,6 @@ class CGPOModule(LightningModule):
         start, rate = time.perf_counter(), learning_rate(self.global_step, self.total_steps, self.options)
         optimizers.set_learning_rate(optimizer, rate)
         optimizer.step(closure=optimizer_closure)
-        optimizer.zero_grad()
         self.weights.refresh()
         self._changed = True
         *sums, pairs, tokens, norm = torch.cat([self._totals, self._norm[None]]).tolist()  # the step's one wait
@@ -298,10 +292,9 @@ class CGPOModule(LightningModule):
             export.require_free(Path(folder))
         trained = {}
         for name, weight in self.weights.trainable.items():
-            whole = weight.detach().to(self.ranks.device, self.placement.dtype)
-            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+            gathered = whole(weight.detach().to(self.ranks.device, self.placement.dtype))
             if self.ranks.rank == 0:
-                trained[name] = whole.cpu()
+                trained[name] = gathered.cpu()
         self.ranks.gather(None)
         if self.ranks.rank == 0:
             export.write_model(Path(folder), self.source, trained, self._state())

@@ -76,7 +76,7 @@ def test_bad_last_row_is_found_before_any_grading(bad, message, tmp_path, monkey
 def test_input_is_never_the_output(tmp_path):
     source = save(tmp_path / "in.jsonl", [GOOD])
     (tmp_path / "link").symlink_to(tmp_path)
-    with pytest.raises(CGPOError, match="responses file itself"):
+    with pytest.raises(CGPOError, match="input file itself"):
         grade(source, str(tmp_path / "link" / "in.jsonl"))
     assert load(tmp_path / "in.jsonl") == [GOOD]
 

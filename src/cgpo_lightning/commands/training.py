@@ -1,6 +1,5 @@
 """`fit`, `validate` and `build`, on LightningCLI."""
 
-import logging
 import os
 import shlex
 import signal
@@ -21,10 +20,11 @@ from transformers.utils.logging import disable_progress_bar
 from cgpo_lightning.commands.parsing import one_line_errors, parser_options, resolve_configs
 from cgpo_lightning.datamodule import CGPODataModule
 from cgpo_lightning.errors import CGPOError
+from cgpo_lightning.log import log
+from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
 from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.report.page import report
-from cgpo_lightning.sampling.policy import release_memory
 from cgpo_lightning.storage.atomic import write_text
 from cgpo_lightning.training import accuracy, checkpoints
 from cgpo_lightning.training.export import add_outcome_to_card
@@ -34,7 +34,6 @@ from cgpo_lightning.training.saving import RunCheckpoint
 from cgpo_lightning.training.strategy import TIMEOUT, CGPOStrategy, compute_dtype
 from cgpo_lightning.training.tracking import Tracking, WandbOptions
 
-log = logging.getLogger("cgpo_lightning")
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
     "gradient_clip_val": 1.0,
@@ -67,7 +66,7 @@ def launched(**hardware: Any) -> Iterator[Ranks]:
 
 
 def _quiet_unless_first(rank: int) -> None:
-    log.setLevel(logging.ERROR if rank else logging.INFO)
+    log.disabled = rank > 0
 
 
 class Command(LightningCLI):

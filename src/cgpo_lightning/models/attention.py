@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from cgpo_lightning.models.blocked import blocked_attention
-from cgpo_lightning.models.tree import Layout
 
 IMPLEMENTATION = "cgpo"
 FLASH_ATTN, TORCH_FLASH, BLOCKED = "flash-attn", "PyTorch flash", "blocked"
@@ -37,20 +36,29 @@ def choose_kernel(device: torch.device, dtype: torch.dtype) -> str:
 
 
 @dataclass
-class TreeAttention:
-    """Gathers each segment's path, after which this is causal attention aligned to the lower right."""
-
-    layout: Layout
-    kernel: str
+class BlockedTree:
+    plans: dict[int, tuple[Tensor, Tensor]]
+    """`plan_blocks` for each window."""
 
     def __call__(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        layout = self.layout
-        index = layout.key_index.to(k.device)  # differs only where layers are spread over devices
-        k, v = k.index_select(0, index), v.index_select(0, index)
-        bounds = layout.query_offsets, layout.key_offsets
-        if self.kernel == BLOCKED:
-            return blocked_attention(q, k, v, *bounds, layer.scale, layer.window, layer.softcap)
-        arguments = (q, k, v, *(x.to(k.device) for x in bounds), layout.longest, layout.longest)
+        table, masks = self.plans[layer.window]
+        return blocked_attention(q, k, v, table, masks.to(k.device), layer.scale, layer.softcap)
+
+
+@dataclass
+class FlashTree:
+    """Gathers each segment's path, after which this is variable-length causal attention aligned to the lower right."""
+
+    kernel: str
+    key_index: Tensor
+    query_offsets: Tensor
+    key_offsets: Tensor
+    longest: int
+
+    def __call__(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # The device differs only where layers are spread over several.
+        index, *bounds = (x.to(k.device) for x in (self.key_index, self.query_offsets, self.key_offsets))
+        arguments = (q, k.index_select(0, index), v.index_select(0, index), *bounds, self.longest, self.longest)
         left, right = (layer.window - 1, 0) if layer.window else (-1, -1)
         if self.kernel == FLASH_ATTN:
             from flash_attn import flash_attn_varlen_func

@@ -1,6 +1,5 @@
 """A Hugging Face model behind one interface, on the prefix tree where that is proven right and else on plain rows."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from cgpo_lightning.errors import first_line
-from cgpo_lightning.models.attention import BLOCKED, IMPLEMENTATION, Attention, TreeAttention, choose_kernel
-from cgpo_lightning.models.guards import obstacle, rope_depends_on_length, short_windows
+from cgpo_lightning.log import log
+from cgpo_lightning.models.attention import BLOCKED, IMPLEMENTATION, Attention, BlockedTree, FlashTree, choose_kernel
+from cgpo_lightning.models.blocked import plan_blocks
+from cgpo_lightning.models.guards import layer_windows, obstacle, rope_depends_on_length, short_windows
 from cgpo_lightning.models.head import Head
+from cgpo_lightning.models.memory import reuse_freed_memory
 from cgpo_lightning.models.source import Placement
-from cgpo_lightning.models.tree import Ids, Layout, Packed, joined, pack_rows, pack_tree, split_by_budget
+from cgpo_lightning.models.tree import Ids, Packed, joined, pack_rows, pack_tree, split_by_budget
 
-log = logging.getLogger(__name__)
 PLAIN = "plain"
 PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 """The mean absolute difference between the two paths: nats a token, or deviations of a reward model's states."""
@@ -43,6 +44,8 @@ class Backbone(nn.Module):
         self.placement = placement
         self.kernel, self.compiled = PLAIN, False
         self.train()
+        if placement.device.type == "cpu":
+            reuse_freed_memory()
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode: it is the one switch for every kind of dropout and noise, and gradients still flow."""
@@ -84,12 +87,17 @@ class Backbone(nn.Module):
             options = {"position_ids": self.send(packed.position_ids), "cgpo_attention": attention}
         return self.model.base_model(input_ids=self.send(packed.input_ids), use_cache=False, **options)[0].flatten(0, 1)
 
-    def tree_attention(self, packed: Packed) -> TreeAttention:
-        assert packed.layout
-        layout: Layout = replace(packed.layout, key_index=self.send(packed.layout.key_index))
-        if self.kernel != BLOCKED:  # that kernel loops over the offsets on the host
-            layout.query_offsets, layout.key_offsets = self.send(layout.query_offsets), self.send(layout.key_offsets)
-        return TreeAttention(layout, self.kernel)
+    def tree_attention(self, packed: Packed) -> Attention:
+        layout = packed.layout
+        assert layout and packed.position_ids is not None
+        if self.kernel != BLOCKED:
+            index, queries, keys = map(self.send, (layout.key_index, layout.query_offsets, layout.key_offsets))
+            return FlashTree(self.kernel, index, queries, keys, layout.longest)
+        plans = {}
+        for window in set(layer_windows(self.model)):
+            table, masks = plan_blocks(layout.ends, packed.position_ids[0].numpy(), window, self.placement.dtype)
+            plans[window] = table, self.send(masks)
+        return BlockedTree(plans)
 
     def states(self, reading: Reading) -> Tensor:  # -> (N, E)
         hidden = self.hidden(reading.packed)

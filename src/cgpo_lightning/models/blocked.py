@@ -1,127 +1,129 @@
-"""Variable-length causal attention from matrix products, a block of queries at a time.
+"""Tree attention from matrix products, a block of the row at a time.
 
-This is the kernel for CPUs, where it beats SDPA's in bf16, and for fp32 on any device. Scores exist for one block
-only, and the backward pass computes them again. It is a custom operator so that `torch.compile` does not look inside.
+This is the kernel for CPUs, where it beats SDPA's in bf16, and for fp32 on any device. The row is in depth-first
+order, so a block's tokens see only each other and the ancestors of its first token, however many branches it holds.
+Scores exist for one block only, and the backward pass computes them again. The kernel is a custom operator so that
+`torch.compile` does not look inside.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _BLOCK = 128
+_SLACK = 2 * _BLOCK  # sizes are rounded up, since oneDNN builds a kernel for each new shape
+
+
+def plan_blocks(ends: np.ndarray, depths: np.ndarray, window: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A table of each block's runs of keys, and their additive masks, both flat. All layers of one window share them.
+
+    Token j is an ancestor of token i if j <= i < ends[j]. Leading keys that the whole block sees need no mask.
+    """
+    size = len(ends)
+    ends, depths = np.r_[ends, np.arange(size, size + _SLACK) + 1], np.pad(depths, (0, _SLACK))
+    table, masks = [], []
+    for start in range(0, size, _BLOCK):
+        queries = np.arange(start, start + min(_BLOCK, size - start + -size % 32))
+        ancestors = np.flatnonzero(ends[:start] > start)
+        if window:
+            ancestors = ancestors[depths[ancestors] > depths[start : min(size, start + _BLOCK)].min() - window]
+        width = len(ancestors) + len(queries)
+        keys = np.r_[ancestors, start : start + len(queries) + -width % (32 if width <= 512 else _BLOCK)]
+        seen_by_all = ends[ancestors] > queries[-1]
+        if window:
+            seen_by_all &= depths[ancestors] > depths[queries].max() - window
+        masked = keys[np.argmin(np.r_[seen_by_all, False]) :]
+        visible = (masked <= queries[:, None]) & (queries[:, None] < ends[masked])
+        if window:
+            visible &= depths[masked] > depths[queries, None] - window
+        masks.append(torch.from_numpy(visible).flatten())
+        runs = np.split(keys, np.flatnonzero(np.diff(keys) > 1) + 1)
+        table += [len(queries), len(masked), len(runs), *(int(x) for run in runs for x in (run[0], run[-1] + 1))]
+    return torch.tensor(table), torch.cat(masks).to(dtype).log()
 
 
 @dataclass
 class _Block:
-    """Sizes are rounded up, since oneDNN builds a kernel for each new shape. What lies past the end is masked."""
-
-    start: int
-    count: int
     rows: slice
-    keys: slice
-    diagonal: int
-    """The column of the first query's own key."""
+    runs: list[slice]
+    mask: Tensor  # (rows, 1, last columns)
+
+    def keys(self, x: Tensor) -> Tensor:  # (H, T, D) -> (H, keys, D)
+        return torch.cat([x[:, run] for run in self.runs], 1)
+
+    def add_to(self, total: Tensor, part: Tensor) -> None:
+        for run, piece in zip(self.runs, part.split([run.stop - run.start for run in self.runs], 1), strict=True):
+            total[:, run].add_(piece)
+
+    def weights(self, q: Tensor, k: Tensor, softcap: float) -> tuple[Tensor, Tensor | None]:
+        """(H, rows * G, D), (H, keys, D) -> attention weights (H, rows * G, keys), and the soft-cap's slope."""
+        scores, slope = torch.bmm(q, k.mT), None
+        if softcap:
+            squashed = (scores / softcap).tanh()
+            scores, slope = squashed * softcap, 1 - squashed.square()
+        scores.unflatten(1, (len(self.mask), -1))[..., -self.mask.shape[2] :].add_(self.mask)
+        return scores.softmax(-1), slope
 
 
-def _blocks(query_offsets: Tensor, key_offsets: Tensor, window: int) -> Iterator[_Block]:
-    segments = zip(pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True)
-    for (first_query, query_end), (first_key, key_end) in segments:
-        for start in range(first_query, query_end, _BLOCK):
-            count, own = min(_BLOCK, query_end - start), key_end - (query_end - start)
-            left = max(first_key, own - window + 1) if window else first_key
-            width = own + count - left
-            rows, columns = count + -count % 32, width + -width % (32 if width <= 512 else _BLOCK)
-            yield _Block(start, count, slice(start, start + rows), slice(left, left + columns), own - left)
+def _blocks(table: Tensor, masks: Tensor, group: int) -> Iterator[_Block]:
+    numbers, start, used = iter(table.tolist()), 0, 0
+    for rows in numbers:
+        columns, runs = next(numbers), [slice(next(numbers), next(numbers)) for _ in range(next(numbers))]
+        mask = masks[used : used + rows * columns].view(rows, 1, columns)
+        yield _Block(slice(start * group, (start + rows) * group), runs, mask)
+        start, used = start + rows, used + rows * columns
 
 
-@cache
-def _future(dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.full((_BLOCK, 2 * _BLOCK), -torch.inf, dtype=dtype, device=device).triu(1)[:, None]
-
-
-def _by_head(x: Tensor, heads: int) -> Tensor:  # (T, H * G, D) -> (H, T + block, G, D)
-    padded = x.new_empty(heads, len(x) + _BLOCK, x.shape[1] // heads, x.shape[2])
+def _by_head(x: Tensor, heads: int) -> Tensor:  # (T, H * G, D) -> (H, (T + slack) * G, D)
+    padded = x.new_empty(heads, len(x) + _SLACK, x.shape[1] // heads, x.shape[2])
     padded[:, : len(x)] = x.unflatten(1, (heads, -1)).transpose(0, 1)
     padded[:, len(x) :] = 0
-    return padded
+    return padded.flatten(1, 2)
 
 
-def _probabilities(q: Tensor, k: Tensor, block: _Block, window: int, softcap: float) -> tuple[Tensor, Tensor | None]:
-    """(H, rows * G, D), (H, keys, D) -> attention weights (H, rows * G, keys), and the soft-cap's slope."""
-    scores, slope = q @ k.mT, None
-    if softcap:
-        squashed = (scores / softcap).tanh()
-        scores, slope = squashed * softcap, 1 - squashed.square()
-    rows = block.rows.stop - block.start
-    grid = scores.unflatten(1, (rows, -1))
-    grid[..., block.diagonal :].add_(_future(q.dtype, q.device)[:rows, :, : k.shape[1] - block.diagonal])
-    if window and block.diagonal + block.count > window:
-        past = torch.ones(block.count, k.shape[1], dtype=torch.bool, device=q.device).tril(block.diagonal - window)
-        grid[:, : block.count].masked_fill_(past[:, None], -torch.inf)
-    return scores.softmax(-1), slope
+def _by_token(x: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `_by_head`, with `like`'s tokens, heads and dtype."""
+    tokens, group = len(like), like.shape[1] // len(x)
+    out = like.new_empty(tokens, len(x), group, x.shape[2])
+    return out.copy_(x[:, : tokens * group].unflatten(1, (tokens, group)).transpose(0, 1)).flatten(1, 2)
 
 
 @torch.library.custom_op("cgpo::blocked_attention", mutates_args=())
 def blocked_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_offsets: Tensor,
-    key_offsets: Tensor,
-    scale: float,
-    window: int,
-    softcap: float,
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, masks: Tensor, scale: float, softcap: float
 ) -> Tensor:
-    """(T, H * G, D), (K, H, D), (K, H, D) -> (T, H * G, D). A window or soft-cap of 0 is off."""
+    """(T, H * G, D), (T, H, D), (T, H, D) -> (T, H * G, D). A soft-cap of 0 is off."""
     heads = k.shape[1]
-    out = q.new_empty(*q.shape[:2], v.shape[2])
-    out_by_head = out.unflatten(1, (heads, -1)).transpose(0, 1)
-    q, k, v = _by_head(q, heads).mul_(scale), _by_head(k, heads)[:, :, 0], _by_head(v, heads)[:, :, 0]
-    for block in _blocks(query_offsets, key_offsets, window):
-        weights, _ = _probabilities(q[:, block.rows].flatten(1, 2), k[:, block.keys], block, window, softcap)
-        mixed = (weights @ v[:, block.keys]).unflatten(1, (-1, q.shape[2]))
-        out_by_head[:, block.start : block.start + block.count] = mixed[:, : block.count]
-    return out
+    queries, keys, values = _by_head(q, heads).mul_(scale), _by_head(k, heads), _by_head(v, heads)
+    mixed = [
+        torch.bmm(block.weights(queries[:, block.rows], block.keys(keys), softcap)[0], block.keys(values))
+        for block in _blocks(table, masks, q.shape[1] // heads)
+    ]
+    return _by_token(torch.cat(mixed, 1), q)
 
 
 @torch.library.custom_op("cgpo::blocked_attention_backward", mutates_args=())
 def _gradients(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_offsets: Tensor,
-    key_offsets: Tensor,
-    scale: float,
-    window: int,
-    softcap: float,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tensor, masks: Tensor, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    keys, heads = k.shape[:2]
-    grad_q = q.new_empty(q.shape)
-    grad_q_by_head = grad_q.unflatten(1, (heads, -1)).transpose(0, 1)
-    q, k, v = _by_head(q, heads).mul_(scale), _by_head(k, heads)[:, :, 0], _by_head(v, heads)[:, :, 0]
-    grad, group = _by_head(grad, heads), q.shape[2]
-    grad_k, grad_v = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
-    for block in _blocks(query_offsets, key_offsets, window):
-        queries, upstream = q[:, block.rows].flatten(1, 2).contiguous(), grad[:, block.rows].flatten(1, 2).contiguous()
-        block_keys = k[:, block.keys].contiguous()
-        weights, slope = _probabilities(queries, block_keys, block, window, softcap)
-        weights[:, block.count * group :] = 0
-        grad_scores = torch._softmax_backward_data(upstream @ v[:, block.keys].mT, weights, -1, weights.dtype)
+    heads = k.shape[1]
+    queries, keys, values, grad = _by_head(q, heads).mul_(scale), *(_by_head(x, heads) for x in (k, v, grad))
+    grad_k, grad_v = torch.zeros_like(keys, dtype=torch.float32), torch.zeros_like(values, dtype=torch.float32)
+    grad_q = []
+    for block in _blocks(table, masks, q.shape[1] // heads):
+        own, upstream, seen = queries[:, block.rows].contiguous(), grad[:, block.rows].contiguous(), block.keys(keys)
+        weights, slope = block.weights(own, seen, softcap)
+        grad_scores = torch._softmax_backward_data(torch.bmm(upstream, block.keys(values).mT), weights, -1, q.dtype)
         if slope is not None:
             grad_scores *= slope
-        grad_v[:, block.keys].add_(weights.mT @ upstream)
-        grad_k[:, block.keys].add_(grad_scores.mT @ queries)
-        mixed = (grad_scores @ block_keys).unflatten(1, (-1, group))
-        grad_q_by_head[:, block.start : block.start + block.count] = mixed[:, : block.count]
-    grad_k, grad_v = (x[:, :keys].transpose(0, 1).to(k.dtype).contiguous() for x in (grad_k, grad_v))
-    return grad_q.mul_(scale), grad_k, grad_v
+        block.add_to(grad_v, torch.bmm(weights.mT, upstream))
+        block.add_to(grad_k, torch.bmm(grad_scores.mT, own))
+        grad_q.append(torch.bmm(grad_scores, seen))
+    return _by_token(torch.cat(grad_q, 1).mul_(scale), q), _by_token(grad_k, k), _by_token(grad_v, v)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -132,5 +134,5 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 blocked_attention.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
 _gradients.register_fake(lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
 blocked_attention.register_autograd(
-    lambda ctx, grad: (*_gradients(grad, *ctx.saved_tensors, *ctx.options), *[None] * 5), setup_context=_remember
+    lambda ctx, grad: (*_gradients(grad, *ctx.saved_tensors, *ctx.options), *[None] * 4), setup_context=_remember
 )

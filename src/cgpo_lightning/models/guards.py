@@ -33,14 +33,18 @@ def obstacle(model: Any, kernel: str) -> str | None:
     return None
 
 
-def mark_windows(model: Any) -> None:
-    """Give each attention layer its window. Some models keep theirs only in the mask, which the tree does not use."""
+def layer_windows(model: Any) -> list[int]:
+    """From the config, since some models keep their window only in the mask, which the tree does not use."""
     config = model.config.get_text_config()
-    window, kinds = getattr(config, "sliding_window", None) or 0, getattr(config, "layer_types", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [(getattr(config, "sliding_window", None) or 0) if kind == "sliding_attention" else 0 for kind in kinds]
+
+
+def mark_windows(model: Any) -> None:
+    windows = dict(enumerate(layer_windows(model)))
     for module in model.modules():
-        index = getattr(module, "layer_idx", None)
-        if isinstance(index, int):
-            module.cgpo_window = window if not kinds or kinds[index] == "sliding_attention" else 0
+        if isinstance(index := getattr(module, "layer_idx", None), int):
+            module.cgpo_window = windows.get(index, 0)
 
 
 @contextmanager

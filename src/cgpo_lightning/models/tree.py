@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,12 @@ Ids = Sequence[int] | np.ndarray
 
 @dataclass
 class Layout:
-    """Who attends to whom. A segment's queries are a run of the row, and its keys are their path from the root."""
+    """Who attends to whom, said in two ways. The row is in depth-first order."""
 
-    key_index: Tensor  # (K,) the row positions of all segments' keys, end to end
+    ends: np.ndarray
+    """For each token, where its subtree ends in the row."""
+    key_index: Tensor
+    """A segment is a run of the row, whose keys are its path from the root. These are all paths, end to end."""
     query_offsets: Tensor  # (segments + 1,) int32
     key_offsets: Tensor  # (segments + 1,) int32
     longest: int
@@ -54,7 +58,10 @@ def pack_tree(sequences: Sequence[Ids]) -> Packed:
             depths.append(np.arange(shared, len(ids)))
             keys.append(path)
         previous, size = ids, size + len(ids) - shared
-    layout = Layout(joined(keys), offsets(runs), offsets(keys), longest=max(map(len, keys)))
+    ends = np.empty(size, np.int64)
+    for path in keys:
+        ends[path] = path[-1] + 1
+    layout = Layout(ends, joined(keys), offsets(runs), offsets(keys), longest=max(map(len, keys)))
     return Packed(joined(runs)[None], paths, joined(depths)[None], layout)
 
 
@@ -85,7 +92,7 @@ def split_by_budget(
     if shared:
         order = tree_order([group[0] for group in groups])
         alone = [len(g[0]) + sum(len(ids) - common_length(g[0], ids) for ids in g[1:]) for g in groups]
-        saved = [0] + [common_length(groups[a][0], groups[b][0]) for a, b in zip(order, order[1:], strict=False)]
+        saved = [0] + [common_length(groups[a][0], groups[b][0]) for a, b in pairwise(order)]
     else:
         order = sorted(range(len(groups)), key=lambda i: -longest[i])
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.pairs.branches import grow_branches
 from cgpo_lightning.pairs.files import Summary
 from cgpo_lightning.pairs.forks import score_forks
@@ -20,7 +21,7 @@ from cgpo_lightning.pairs.prompts import Prompt, read_prompts
 from cgpo_lightning.pairs.samples import sample_responses
 from cgpo_lightning.rewards import Fork
 from cgpo_lightning.sampling.interface import Decoding
-from cgpo_lightning.sampling.policy import Policy, release_memory
+from cgpo_lightning.sampling.policy import Policy
 from cgpo_lightning.storage.cache import cache_root, digest, entry
 from cgpo_lightning.storage.shards import Advance, Stage
 

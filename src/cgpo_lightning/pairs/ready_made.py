@@ -85,7 +85,8 @@ def _from_text(row: Row, options: DataOptions, policy: Policy) -> Pair:
     # Each side is encoded whole. Where the join merges tokens, the merged token belongs to the branch.
     alone, *whole = prompter.encode([prefix, *(prefix + branch for branch in branches)], templated=templated)
     cut = min(common_length(alone, ids) for ids in whole)
-    pair = {"problem_id": row.text("problem_id") or problem.id, "question": problem.question, "prefix_ids": alone[:cut]}
+    key = row.text("problem_id") or problem.id
+    pair: Pair = {"problem_id": key, "question": problem.question, "prefix_ids": alone[:cut]}
     for side, branch, ids in zip(SIDES, branches, whole, strict=True):
         policy.check_ids(ids, row.where)
         pair[f"{side}_ids"] = ids[cut:] + ending if branch else []

@@ -59,7 +59,7 @@ class PairStore:
         held = max(1, round(validation_fraction * len(distinct))) if validation_fraction else 0
         require(
             held < len(distinct),
-            f"data.validation_fraction={validation_fraction} leaves none of {len(distinct)} problems to train on. Lower it.",
+            f"data.validation_fraction={validation_fraction} holds out all {len(distinct)} problems. Lower it.",
         )
         self.train, self.validation = np.flatnonzero(self.problems >= held), np.flatnonzero(self.problems < held)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +59,7 @@ class ClassifierReward(ModelReward):
         others = torch.arange(logits.shape[1], device=logits.device) != self.good_label
         return logits[:, self.good_label] - logits[:, others].logsumexp(1)
 
-    def _padded(self, sequences: list[list[int]]) -> Tensor:
+    def _padded(self, sequences: list[list[int]]) -> Any:
         tokenizer = self.source.tokenizer
         inputs = {"input_ids": sequences}
         if "token_type_ids" in tokenizer.model_input_names:  # the response starts after the first separator

@@ -27,12 +27,17 @@ class DecodeLoop:
     """Steps between looks at which rows have finished. Each look makes the host wait for the device."""
     slots_used: int = 0
 
-    @torch.no_grad()
     def sample(
         self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object] = int
     ) -> list[Completion]:
-        if not requests:
-            return []
+        # Inference mode is the faster, but what it makes, such as FSDP's gathered weights, can never be trained.
+        trained = any(weight.requires_grad for weight in self.model.parameters())
+        with torch.no_grad() if trained else torch.inference_mode():
+            return self._sample(requests, decoding, advance) if requests else []
+
+    def _sample(
+        self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object]
+    ) -> list[Completion]:
         length = max(len(request.prompt_ids) + request.max_new_tokens for request in requests)
         self.slots_used = self.slots or default_slots(self.model, length)
         batch = _Batch(self.model, requests, decoding, min(self.slots_used, len(requests)), length)

@@ -1,16 +1,15 @@
 """The model that answers problems: its prompts, its stops, and a sampler whose weights load on first use."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization
 from cgpo_lightning.models.tree import Ids
 from cgpo_lightning.problems.problem import Problem
@@ -30,11 +29,6 @@ def make_sampler(model: LanguageModel, slots: int | None = None, *, graphs: bool
     static = not any("expert" in name for name, _ in model.named_modules()) and not hasattr(model.model, "hf_quantizer")
     graphs = graphs and static and not model.placement.spread
     return DecodeLoop(model, slots, graphs=graphs, steps_per_check=4)
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 class Policy:
@@ -120,7 +114,7 @@ class Policy:
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
         """Each token's text. A character that takes several tokens goes to the last of them."""
-        texts, pending = [], []
+        texts, pending = list[str](), list[int]()
         for token in ids:
             if token not in self._pieces:
                 self._pieces[token] = self.text([token, token])[len(self.text([token]).rstrip("\ufffd")) :]

@@ -19,6 +19,7 @@ from cgpo_lightning.storage.atomic import atomic
 
 MAX_CSV_CELL = 2**26  # characters
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _TITLE_HINT = "If a title sits above the header, delete it."
 
 
@@ -40,6 +41,10 @@ class Row(dict[str, Any]):
             value = str(value)
         if value is not None and not isinstance(value, str):
             raise CGPOError(f"{self.where}: `{column}` holds a {type(value).__name__}; it must be text or a number.")
+        if value and _SURROGATE.search(value):
+            raise CGPOError(
+                f"{self.where}: `{column}` holds half of a \\u escape pair, which is no character. Mend it."
+            )
         return value if value and value.strip() else None
 
     def column(self, names: Sequence[str], *, remedy: str) -> str:

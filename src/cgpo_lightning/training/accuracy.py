@@ -17,8 +17,9 @@ from cgpo_lightning.evaluation.results import read_outcomes
 from cgpo_lightning.evaluation.statistics import accuracy, difference
 from cgpo_lightning.grading import Grader
 from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.problems.problem import Problem
-from cgpo_lightning.sampling.policy import Policy, make_sampler, release_memory
+from cgpo_lightning.sampling.policy import Policy, make_sampler
 from cgpo_lightning.storage.atomic import atomic, write_json
 from cgpo_lightning.storage.tables import write_jsonl
 from cgpo_lightning.training.ranks import Ranks
@@ -62,7 +63,8 @@ def conclude(run: Run, final: Path) -> dict[str, Any]:
             shutil.copyfile(final, draft)
     before, after = read_outcomes(run.results("before")), read_outcomes(final)
     change = difference(before, after)
-    text = f"Accuracy on {len(after):,} validation problems\n  before  {accuracy(before)}\n  after   {accuracy(after)}\n  change  {change}"
+    text = f"Accuracy on {len(after):,} validation problems\n"
+    text += f"  before  {accuracy(before)}\n  after   {accuracy(after)}\n  change  {change}"
     if change.significantly_worse:
         text += (
             "\nThis model is significantly WORSE than the one it started from. Lower model.learning_rate, raise "

@@ -93,34 +93,40 @@ def require_same_options(saved: dict[str, Any], current: dict[str, Any], path: P
     require(not changed, f"Cannot use {path}: {'; '.join(changed)}. Restore that, or start anew without --ckpt_path.")
 
 
+def _state_owners(weights: Weights) -> dict[str, Tensor]:
+    """What the optimizer updates, by the prefix of its state's keys. A rank's own shards carry its number."""
+    rank = f"@{torch.distributed.get_rank()}" if weights.shards else ""
+    return {f"optimizer/{name}{rank}": weight for name, weight in (weights.shards or weights.trainable).items()}
+
+
 def state_tensors(weights: Weights, optimizer: torch.optim.Optimizer | None) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {_WEIGHT + name: weight.detach() for name, weight in weights.trainable.items()}
-    for name, weight in weights.trainable.items():
+    for prefix, weight in _state_owners(weights).items():
         state = optimizer.state.get(weight, {}) if optimizer else {}
-        tensors |= {f"optimizer/{name}/{key}": torch.as_tensor(v) for key, v in state.items() if v is not None}
+        tensors |= {f"{prefix}/{key}": torch.as_tensor(value) for key, value in state.items() if value is not None}
     return tensors
 
 
 def restore(path: Path, weights: Weights, optimizer: torch.optim.Optimizer | None, *, sharded: bool) -> None:
-    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    stored = {key.rpartition("/")[0] for key in _stored(path)}
+    stepped = {prefix: weight for prefix, weight in _state_owners(weights).items() if optimizer and prefix in stored}
     if optimizer:  # a step that moves nothing makes the state that is then overwritten
-        stepped = {key.split("/")[1] for key in stored if key.startswith("optimizer/")}
-        for name in stepped:
-            weights.trainable[name].grad = torch.zeros_like(weights.trainable[name])
+        require(stepped, f"{path} holds only weights. It can be exported, or validated, but not resumed.")
+        for weight in stepped.values():
+            weight.grad = torch.zeros_like(weight)
         set_learning_rate(optimizer, 0.0)
         optimizer.step()
-        optimizer.zero_grad()
     tensors = state_tensors(weights, optimizer)
     _load(tensors, path, sharded=sharded)
-    for name, weight in weights.trainable.items():
-        if optimizer and isinstance(optimizer.state.get(weight, {}).get("step"), int):  # as bitsandbytes keeps it
-            optimizer.state[weight]["step"] = int(tensors[f"optimizer/{name}/step"])
+    for prefix, weight in stepped.items():
+        if optimizer and isinstance(optimizer.state[weight]["step"], int):  # as bitsandbytes keeps it
+            optimizer.state[weight]["step"] = int(tensors[f"{prefix}/step"])
     weights.refresh()
 
 
 def read_weights(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:
     """The trained weights, whole, on the CPU. The optimizer's state is not read."""
-    stored: dict[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    stored = _stored(path)
     tensors = {key: torch.empty(item.size, dtype=dtype) for key, item in stored.items() if key.startswith(_WEIGHT)}
     _load(tensors, path, sharded=False)
     return {key.removeprefix(_WEIGHT): tensor for key, tensor in tensors.items()}
@@ -139,6 +145,10 @@ def align_loops(loops: dict[str, Any], step: int, steps_per_epoch: int) -> None:
     fit["epoch_loop.state_dict"]["_batches_that_stepped"] = step
 
 
+def _stored(path: Path) -> dict[str, Any]:
+    return dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+
+
 def _load(tensors: dict[str, Tensor], path: Path, *, sharded: bool) -> None:
     try:
         with _one_process_is_meant():
@@ -155,7 +165,7 @@ def _cause(error: BaseException) -> BaseException:
 def _explain(error: BaseException, path: Path) -> str:
     free = shutil.disk_usage(next(folder for folder in path.parents if folder.exists())).free
     return (
-        f"Could not write the checkpoint {path} ({first_line(_cause(error))}); the disk has {free / 2**30:.1f} GiB free. "
+        f"Could not write the checkpoint {path} ({first_line(_cause(error))}), with {free / 2**30:.1f} GiB free. "
         "Earlier checkpoints are whole. If the disk is full, free some space, then go on with --ckpt_path=last."
     )
 

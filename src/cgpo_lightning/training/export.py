@@ -1,6 +1,5 @@
 """Trained weights to a Hugging Face folder that needs nothing from this package."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import yaml
 from torch import Tensor
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.log import log
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
 from cgpo_lightning.sampling.policy import Policy
 from cgpo_lightning.storage.atomic import atomic, write_json, write_text
@@ -18,7 +18,6 @@ from cgpo_lightning.storage.cache import cache_root
 from cgpo_lightning.training.checkpoints import read_meta, read_weights
 from cgpo_lightning.training.weights import add_lora
 
-log = logging.getLogger(__name__)
 _MOST_ROUNDING = 0.1  # of the adapters' effect on log-probabilities, for a merged model to be saved in bf16
 
 

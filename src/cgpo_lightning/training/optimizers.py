@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from cgpo_lightning.errors import require_package
 from cgpo_lightning.training.options import ModelOptions
-from cgpo_lightning.training.weights import Weights
+from cgpo_lightning.training.weights import Weights, local, whole
 
 
 def optimizer_package(options: ModelOptions, *, sharded: bool) -> str:
@@ -21,7 +21,10 @@ def optimizer_package(options: ModelOptions, *, sharded: bool) -> str:
 
 
 def make_optimizer(weights: Weights, options: ModelOptions, package: str) -> torch.optim.Optimizer:
-    trainable = weights.trainable.values()
+    if package == "torchao" and any(isinstance(weight, DTensor) for weight in weights.trainable.values()):
+        # Its 8-bit state cannot be converted from bf16 inside a DTensor, so it updates the local shards.
+        weights.shards = {name: nn.Parameter(local(weight.detach())) for name, weight in weights.trainable.items()}
+    trainable = (weights.shards or weights.trainable).values()
     groups: list[dict[str, Any]] = [
         {"params": [weight for weight in trainable if weight.ndim > 1], "weight_decay": options.weight_decay},
         {"params": [weight for weight in trainable if weight.ndim <= 1], "weight_decay": 0.0},
@@ -45,9 +48,8 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
 
 def clip_gradients(weights: Weights, limit: float | None, *, by_value: bool) -> Tensor:
     """Returns the norm before clipping, over all shards."""
-    norm = torch.nn.utils.get_total_norm(weights.gradients)
-    norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-    shards = [gradient.to_local() if isinstance(gradient, DTensor) else gradient for gradient in weights.gradients]
+    norm = whole(torch.nn.utils.get_total_norm(weights.gradients))
+    shards = [local(gradient) for gradient in weights.gradients]
     if limit and by_value:
         torch._foreach_clamp_min_(shards, -limit)
         torch._foreach_clamp_max_(shards, limit)
@@ -62,7 +64,7 @@ def default_token_budget(weights: Weights, options: ModelOptions) -> int:
     if model.placement.device.type != "cuda":
         return 1024  # larger ones are no faster on a CPU
     torch.cuda.empty_cache()
-    shards = [w.to_local() if isinstance(w, DTensor) else w for w in weights.trainable.values()]
+    shards = [local(w) for w in weights.trainable.values()]
     to_come = sum(w.numel() * (w.element_size() + (8 if options.optimizer == "adamw" else 2.1)) for w in shards)
     room = 0.8 * (torch.cuda.mem_get_info(model.placement.device)[0] - to_come) - 2**31
     config = model.model.config.get_text_config()

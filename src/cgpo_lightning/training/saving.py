@@ -1,6 +1,5 @@
 """When checkpoints are written: periodically, at the end, and when the job is told to stop."""
 
-import logging
 import signal
 import threading
 import time
@@ -11,10 +10,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.log import log
 from cgpo_lightning.training.ranks import Ranks
 from cgpo_lightning.training.run import Run
-
-log = logging.getLogger(__name__)
 
 
 def saved_steps(run: Run) -> list[Path]:

@@ -37,6 +37,10 @@ class Step:
     micro_batches: list[MicroBatch]
     """This rank's."""
 
+    def to(self, *_: object, **__: object) -> "Step":
+        """Lightning calls this. The tensors stay on the host until their micro-batch runs."""
+        return self
+
 
 def pack_step(store: PairStore, indices: np.ndarray, model: LanguageModel, budget: int, ranks: Ranks) -> Step:
     pairs = [store[index] for index in indices]

@@ -4,7 +4,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
 from cgpo_lightning.errors import require
@@ -49,7 +48,7 @@ def compute_dtype(precision: object) -> torch.dtype:
     return torch.bfloat16 if str(precision).startswith("bf16") else torch.float32
 
 
-def check_trainer(trainer: Trainer) -> None:
+def check_trainer(trainer: Any) -> None:
     """Refuse, by name, what cannot be honoured."""
     compute_dtype(trainer.precision)
     require(

@@ -30,12 +30,24 @@ class Weights:
     copies: list[tuple[nn.Parameter, nn.Parameter]] = field(default_factory=list)
     """Each (working copy, master)."""
 
+    shards: dict[str, nn.Parameter] = field(default_factory=dict)
+    """This rank's part of each sharded weight, where the optimizer needs plain tensors."""
+
     @property
     def gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self.trainable.values() if weight.grad is not None]
 
     @torch.no_grad()
+    def expose_shards(self) -> None:
+        for name, shard in self.shards.items():
+            weight = self.trainable[name]
+            shard.data, shard.grad = local(weight), None if weight.grad is None else local(weight.grad)
+
+    @torch.no_grad()
     def refresh(self) -> None:
+        """After an update: drop the gradients, and cast the masters."""
+        for weight in (*self.trainable.values(), *self.shards.values()):
+            weight.grad = None
         for copy, master in self.copies:
             copy.copy_(master)
 
@@ -44,6 +56,14 @@ class Weights:
         for weight in self.trainable.values():
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             weight.grad = ranks.sum(gradient.float()).div_(ranks.size).to(weight.dtype)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def add_lora(model: Any, rank: int, alpha: float | None) -> Any:
@@ -92,6 +112,11 @@ def load_weights(
         place(unit.parameters())
         if mesh is not None:
             fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+    if mesh is not None:
+        # FSDP's own guess goes by all forward passes since the last backward, which differ by rank after decoding.
+        units: list[Any] = [*model.blocks, model]
+        for unit, earlier in zip(units, [units[0], *units], strict=False):
+            unit.set_modules_to_backward_prefetch([earlier])
     for buffer in model.buffers():
         buffer.data = buffer.data.to(placement.device)
     weights.trainable = {name: masters.get(w, w) for name, w in network.named_parameters() if w.requires_grad}

@@ -1,0 +1,41 @@
+import os
+
+# Set before the libraries load. Tests run two at a time, and must neither reach the network nor a user's cache.
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "CUDA_VISIBLE_DEVICES": ""}
+os.environ |= {"TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
+
+import pytest
+import tiny
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    before = os.environ.copy()
+    monkeypatch.chdir(tmp_path)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models(kind, **config)` is the folder of a tiny random model, made once."""
+    folders = {}
+
+    def folder(kind="llama", **options):
+        key = kind, repr(options)
+        if key not in folders:
+            folders[key] = tiny.save_model(tmp_path_factory.mktemp(kind), kind, **options)
+        return folders[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(models):
+    return models("llama")

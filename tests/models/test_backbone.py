@@ -1,0 +1,105 @@
+import flash_stand_in
+import pytest
+import tiny
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cgpo_lightning.errors import CGPOError
+from cgpo_lightning.models import backbone
+from cgpo_lightning.models.attention import BLOCKED, FLASH_ATTN, TORCH_FLASH
+from cgpo_lightning.models.source import ModelSource
+
+
+def logprobs(model, pairs):
+    prefixes = [pair["prefix_ids"] for pair in pairs for _ in range(2)]
+    branches = [pair[side] for pair in pairs for side in ("chosen_ids", "rejected_ids")]
+    return model.branch_logprobs(model.continuations(prefixes, branches)).view(-1, 2)
+
+
+@pytest.mark.parametrize("kernel", [BLOCKED, TORCH_FLASH, FLASH_ATTN])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_every_kernel_equals_unshared_sequences_and_leaks_nothing(models, monkeypatch, kernel, kind):  # fault 15
+    flash_stand_in.install(monkeypatch, kernel)
+    fast, plain, pairs = tiny.fast_model(models(kind)), tiny.plain_model(models(kind)), tiny.make_pairs(12)
+    assert fast.kernel == ("plain" if (kind, kernel) == ("gemma2", TORCH_FLASH) else kernel)
+    actual, expected = logprobs(fast, pairs), tiny.plain_logprobs(plain, pairs)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-5)
+    (actual.sum() + expected.sum()).backward()
+    gradients = [{name: w.grad for name, w in model.named_parameters()} for model in (fast.model, plain)]
+    assert tiny.relative_error(*gradients) < 1e-4
+
+    pairs[3]["chosen_ids"] = [token ^ 1 for token in pairs[3]["chosen_ids"]]
+    assert ((logprobs(fast, pairs) - actual).abs() > 1e-3).nonzero().tolist() == [[3, 0]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "removed"),
+    [
+        ("mistral", "window"),
+        ("qwen2_moe", "window"),
+        ("gemma2", "window"),
+        ("gemma2", "attention cap"),
+        ("gemma2", "final cap"),
+    ],
+)
+def test_the_comparison_notices_a_missing_window_or_soft_cap(models, kind, removed):
+    fast, pairs = tiny.fast_model(models(kind)), tiny.make_pairs(6)
+    expected = tiny.plain_logprobs(tiny.plain_model(models(kind)), pairs)
+    assert fast.on_tree and (logprobs(fast, pairs) - expected).abs().max() < 1e-3
+    if removed == "final cap":
+        fast.model.config.final_logit_softcapping = None
+    if removed == "window":
+        fast.model.config.sliding_window = 0
+    for block in fast.blocks:
+        if removed != "final cap":
+            setattr(block.self_attn, *(("cgpo_window", 0) if removed == "window" else ("attn_logit_softcapping", None)))
+    assert (logprobs(fast, pairs) - expected).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("lfm2", {}, "it has conv layers"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "its RoPE depends"),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}, "mask, bias or sinks"),
+        ("granite", {"logits_scaling": 4.0}, "a probe differs"),
+        ("llama", {"sliding_window": 400}, "a probe differs"),  # in the config, but Llama does not apply it
+    ],
+)
+def test_a_model_that_the_tree_would_get_wrong_takes_the_plain_path(models, capsys, kind, options, reason):
+    folder, pairs = models(kind, **options), tiny.make_pairs(4)
+    fast = tiny.fast_model(folder)
+    assert not fast.on_tree and reason in capsys.readouterr().out
+    torch.testing.assert_close(
+        logprobs(fast, pairs), tiny.plain_logprobs(tiny.plain_model(folder), pairs), atol=1e-3, rtol=0
+    )
+
+
+def test_one_ranks_doubt_puts_all_on_the_plain_path(llama):
+    model = backbone.LanguageModel(ModelSource(llama).load(tiny.FP32), tiny.FP32).choose_path(lambda _: False)
+    assert not model.on_tree and logprobs(model, tiny.make_pairs(2)).isfinite().all()
+
+
+def test_a_long_prefix_makes_no_tensor_of_tokens_by_tokens_or_by_vocabulary(models):
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": 8}
+    model = tiny.fast_model(models("llama", max_position_embeddings=40_000, vocab_size=20_000, **shape))
+    pair = {"prefix_ids": torch.randint(300, (32_000,)).tolist(), "chosen_ids": [5, 6], "rejected_ids": [7, 8]}
+    with Largest() as largest:
+        logprobs(model, [pair, pair | {"prefix_ids": pair["prefix_ids"][:24] + [9] * 99}]).sum().backward()
+    assert largest.elements < 32_000 * 500
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+def test_a_model_that_is_not_there_is_explained():
+    with pytest.raises(CGPOError, match="hub is out of reach"):
+        _ = ModelSource("nobody/nothing").config
+    with pytest.raises(CGPOError, match="no such folder"):
+        _ = ModelSource("./no/such/folder").config

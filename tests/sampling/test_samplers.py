@@ -1,0 +1,114 @@
+import flash_stand_in
+import numpy as np
+import pytest
+import tiny
+import torch
+from scipy.stats import chisquare
+
+from cgpo_lightning.models.attention import TORCH_FLASH
+from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.sampling import decode
+from cgpo_lightning.sampling.draw import attach_candidates, draw
+from cgpo_lightning.sampling.generate import GenerateLoop
+from cgpo_lightning.sampling.interface import Completion, Decoding, Request
+from cgpo_lightning.sampling.policy import make_sampler
+
+STOPS = frozenset(tiny.STOP_IDS[:4])
+DECODING = Decoding(stop_ids=STOPS, temperature=0.7, candidates=8)
+
+
+def make_requests(count=14):
+    prompts = [[7], *(pair["prefix_ids"] for pair in tiny.make_pairs(count - 1, longest=70))]
+    return [Request(ids, max_new_tokens=1 + 11 * n % 80, seed=n) for n, ids in enumerate(prompts)]
+
+
+def assert_same(actual, expected):
+    assert [(c.ids, c.finish, c.candidate_ids) for c in actual] == [
+        (c.ids, c.finish, c.candidate_ids) for c in expected
+    ]
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_confidences_and_candidates_are_those_of_a_plain_forward_pass(models, kind):  # and fault 6
+    folder = models(kind, generation={"do_sample": True, "top_k": 3, "repetition_penalty": 2.0, "temperature": 0.2})
+    requests, plain = make_requests(8), tiny.plain_model(folder)
+    for request, completion in zip(
+        requests, make_sampler(tiny.fast_model(folder), 3).sample(requests, DECODING), strict=True
+    ):
+        ids = completion.ids
+        logits = plain(torch.tensor([[*request.prompt_ids, *ids]])).logits[0, len(request.prompt_ids) - 1 : -1]
+        probabilities = (logits / 0.7).softmax(-1)
+        assert completion.confidences == pytest.approx(probabilities[range(len(ids)), ids].tolist(), rel=2e-3)
+        assert completion.candidate_ids == probabilities[np.argmin(completion.confidences)].topk(8).indices.tolist()
+        assert not STOPS & set(ids[:-1])
+        assert ids[-1] in STOPS if completion.finish == "eos" else len(ids) == request.max_new_tokens
+
+
+def test_a_sequence_depends_on_its_seed_and_not_on_the_batch_or_the_back_end(llama):
+    model, requests = tiny.fast_model(llama), make_requests()
+    expected = decode.DecodeLoop(model, slots=1).sample(requests, DECODING)
+    assert_same(decode.DecodeLoop(model, slots=5, steps_per_check=3).sample(requests[::-1], DECODING)[::-1], expected)
+    assert_same(GenerateLoop(LanguageModel(tiny.plain_model(llama), tiny.FP32), 4).sample(requests, DECODING), expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_the_cuda_loop_with_padded_rows_and_rare_checks_gives_the_same_tokens(models, monkeypatch, kind):
+    requests = make_requests()
+    expected = make_sampler(tiny.fast_model(models(kind))).sample(requests, DECODING)
+    flash_stand_in.install(monkeypatch, TORCH_FLASH)
+    sizes = set()
+    monkeypatch.setattr(decode, "Graphed", lambda step: lambda rows: (sizes.add(len(rows)), step(rows)))
+    sampler = make_sampler(tiny.fast_model(models(kind)), 5)
+    assert_same(sampler.sample(requests, DECODING), expected)
+    assert sizes == {8} and sampler.steps_per_check > 1
+
+
+def test_greedy_output_equals_generate(llama):
+    requests, plain = make_requests(), tiny.plain_model(llama)
+    completions = make_sampler(tiny.fast_model(llama), 4).sample(requests, Decoding(stop_ids=STOPS, temperature=0))
+    for request, completion in zip(requests, completions, strict=True):
+        options = {"max_new_tokens": request.max_new_tokens, "eos_token_id": list(STOPS), "pad_token_id": 0}
+        ids = torch.tensor([request.prompt_ids])
+        assert completion.ids == plain.generate(ids, attention_mask=ids >= 0, **options)[0, ids.shape[1] :].tolist()
+
+
+def test_bf16_with_prepacked_weights_stays_near_fp32_and_leaves_the_model_as_it_was(models):
+    folder, requests = models("llama", initializer_range=0.1), make_requests(6)
+    model, plain = tiny.fast_model(folder, tiny.BF16), tiny.plain_model(folder)
+    for request, completion in zip(
+        requests, make_sampler(model).sample(requests, Decoding(stop_ids=STOPS, temperature=1)), strict=True
+    ):
+        expected = tiny.plain_logprob(plain, request.prompt_ids, completion.ids).item()
+        assert np.log(completion.confidences).sum() == pytest.approx(expected, abs=0.02 * len(completion.ids))
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_finished_row_holds_no_one_up(llama):
+    model, rows = tiny.fast_model(llama), []
+    model.model.lm_head.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    requests = [Request([3, 4, 5], length, seed=0) for length in (30, *[2] * 10)]
+    make_sampler(model, 2).sample(requests, Decoding(stop_ids=frozenset(), temperature=1))
+    assert rows == [2] * 20 + [1] * 10
+
+
+@pytest.mark.parametrize("vary", ["seeds", "steps"])
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_token_frequencies_fit_the_softmax(vary, top_p):
+    logits, count = torch.randn(45, generator=torch.Generator().manual_seed(0)), 60_000
+    counters = (torch.arange(count), torch.zeros(count, dtype=torch.int64))[:: 1 if vary == "seeds" else -1]
+    tokens, confidences, _ = draw(
+        logits.repeat(count, 1), *counters, Decoding(stop_ids=STOPS, temperature=0.7, top_p=top_p)
+    )
+    probabilities = (logits / 0.7).double().softmax(-1)
+    kept = torch.tensor([probabilities[probabilities > p].sum() < top_p for p in probabilities])
+    seen = tokens.bincount(minlength=45)
+    assert seen[~kept].sum() == 0
+    assert chisquare(seen[kept], count * probabilities[kept] / probabilities[kept].sum()).pvalue > 1e-3
+    torch.testing.assert_close(confidences, probabilities[tokens].float())
+
+
+def test_equal_probabilities_go_to_the_lower_id():
+    completion, probabilities = Completion([], [], "eos"), torch.full((1, 500), 1e-3)
+    probabilities[0, [400, 30]] = 0.25
+    attach_candidates([completion], probabilities, 4)
+    assert completion.candidate_ids == [30, 400, 0, 1]

@@ -1,0 +1,182 @@
+"""One side of one benchmark. `benchmark.py` runs each in a process of its own, and reads the JSON that it prints."""
+
+import csv
+import json
+import sys
+import time
+from pathlib import Path
+
+import peers
+import torch
+from workloads import make_pairs
+
+from cgpo_lightning.models.source import ModelSource, Placement
+from cgpo_lightning.problems.problem import Problem, read_problems
+from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.storage.tables import write_jsonl
+from cgpo_lightning.training.run import peak_memory_gib
+
+
+def make_policy(model, device):
+    return Policy(ModelSource(model), None, Placement(torch.device(device), torch.bfloat16))
+
+
+def matrix_rate(device, **_):
+    """The best rate of a large bf16 product, and of reading memory."""
+    size = 8192 if device == "cuda" else 2048
+    a, memory = torch.randn(size, size, device=device).bfloat16(), torch.ones(2**28, device=device)
+    marks = [
+        [peers.now(device), a @ a is None, peers.now(device), memory.sum() is None, peers.now(device)]
+        for _ in range(20)
+    ]
+    return {"flops": 2 * size**3 / min(m[2] - m[0] for m in marks), "bytes": 2**30 / min(m[4] - m[2] for m in marks)}
+
+
+def train(side, model, device, workload, pairs, size, scratch, options=None, grouped=False):
+    """Seconds of one step over `pairs` pairs after a warm-up, and of the reference pass over them."""
+    rows = list(make_pairs(workload, pairs, ModelSource(model).vocabulary_size))
+    if side == "plain":
+        step, reference = peers.plain_loop(model, [rows[:1], rows], size, device)
+    elif side == "trl":
+        step, reference = peers.trl_trainer(model, rows, size, device, scratch, **options or {})
+    else:
+        return train_ours(model, device, rows, scratch, options or {}, grouped)
+    return {"step": step, "reference": reference}
+
+
+def train_ours(model, device, rows, scratch, options, grouped):
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from cgpo_lightning import CGPODataModule, CGPOModule
+
+    write_jsonl(path := Path(scratch, "pairs.jsonl"), rows)
+    marks, module = [], CGPOModule(model, **options)
+    data = CGPODataModule(model, pairs=str(path), pairs_per_step=len(rows), group_by_problem=grouped, cache_dir=scratch)
+
+    def mark(*_):
+        marks.append(peers.now(device))
+
+    clock = LambdaCallback(on_fit_start=mark, on_train_start=mark, on_train_batch_end=mark)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "default_root_dir": scratch}
+    hardware = {"accelerator": device, "devices": 1, "precision": "bf16-mixed"}
+    Trainer(max_steps=2, gradient_clip_val=1.0, callbacks=[clock], **hardware, **quiet).fit(module, datamodule=data)
+    result = {"step": marks[3] - marks[2], "reference": marks[1] - marks[0], "first_step": marks[2] - marks[1]}
+    batches = module.pack(data.store.train).micro_batches
+    if module.policy.compiled:  # the first reference pass held its compilation
+        module.policy.to(device)
+        with torch.no_grad():
+            start, _ = peers.now(device), [batch.logprobs(module.policy) for batch in batches]
+        result |= {"first_reference": result["reference"], "reference": peers.now(device) - start}
+    return result | {"tokens": sum(batch.reading.packed.input_ids.numel() for batch in batches)}
+
+
+def build(model, device, problems, max_new_tokens, size, scratch):
+    """The peer's side of `cgpo build`."""
+    policy = make_policy(model, device)
+    prompts = [ids.tolist() for ids in policy.prompt_ids(read_problems(problems))]
+    torch.manual_seed(0)
+    generator = peers.Generator(model, size, device, sorted(policy.stop_ids))
+    pairs = peers.build_with_generate(generator, prompts, max_new_tokens)
+    write_jsonl(
+        Path(scratch, "pairs.jsonl"), ({"prefix_ids": p, "chosen_ids": c, "rejected_ids": r} for p, c, r in pairs)
+    )
+    return {}
+
+
+def evaluate(model, device, problems, max_new_tokens, size, scratch):
+    """The peer's side of `cgpo evaluate`, with the same grader."""
+    from cgpo_lightning.grading import Grader
+
+    policy, rows = make_policy(model, device), read_problems(problems)
+    generator = peers.Generator(model, size, device, sorted(policy.stop_ids))
+    results = generator([ids.tolist() for ids in policy.prompt_ids(rows)], [max_new_tokens] * len(rows))
+    texts = [policy.tokenizer.decode(ids, skip_special_tokens=True) for ids, _, _ in results]
+    with Grader() as grader:
+        return {"correct": sum(grader.grade(texts, [row.gold for row in rows]))}
+
+
+def decode(side, model, device, count, size, **_):
+    """Responses of the maths workload's lengths, forced."""
+    source = ModelSource(model)
+    pairs = list(make_pairs("maths", count, source.vocabulary_size))
+    prompts = [pair["prefix_ids"][: pair["prompt_length"]] for pair in pairs]
+    limits = [len(pair["prefix_ids"] + pair["chosen_ids"]) - pair["prompt_length"] for pair in pairs]
+    if side == "generate":
+        generator = peers.Generator(model, size, device, [])
+        start = peers.now(device)
+        generator(prompts, limits, 0.7)
+        return {"seconds": peers.now(device) - start, "tokens": sum(limits)}
+    policy, passes = make_policy(model, device), []
+    requests = [Request(prompt, limit, seed) for seed, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))]
+    sampler, start = policy.sampler, peers.now(device)
+    sampler.sample(requests, Decoding(stop_ids=frozenset(), temperature=0.7, candidates=32), passes.append)
+    seconds, config = peers.now(device) - start, source.config
+    cached = sum(limit * (len(prompt) + limit / 2) for prompt, limit in zip(prompts, limits, strict=True))
+    read = len(passes) * sampler.steps_per_check * 2 * sum(weight.numel() for weight in policy.model.parameters())
+    read += cached * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return {"seconds": seconds, "tokens": sum(limits), "bytes": read}
+
+
+@torch.no_grad()
+def reward(side, model, device, count, **_):
+    """Seconds to score eight candidates at each of `count` forks, with `model` as a step-tag reward model."""
+    from cgpo_lightning.rewards import Fork, StepTagReward
+
+    policy, forks = make_policy(model, device), []
+    words = [i for token, i in sorted(policy.tokenizer.get_vocab().items()) if token[0] in "Ġw" and token[1:].isalnum()]
+    for pair in make_pairs("maths", count + 1, len(words)):
+        ids = [words[i] for i in pair["prefix_ids"]]  # whole words, so that their text encodes to as many tokens
+        question, response = policy.text(ids[24 : pair["prompt_length"]]), ids[pair["prompt_length"] :]
+        unused = {"candidate_probabilities": [], "temperature": 1, "room": 0, "seed": 0}
+        forks.append(
+            Fork(
+                problem=Problem(question),
+                prompt_ids=ids[:1],
+                response_ids=response,
+                candidate_ids=words[:8],
+                policy=policy,
+                **unused,
+            )
+        )
+    scorer = StepTagReward(model=model, tag=11, good=12, bad=13)
+    if side == "ours":
+        score = scorer.score
+    else:
+        network = ModelSource(model).load(policy.placement)
+
+        def score(forks):
+            for rows in map(scorer.encode, forks):
+                ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
+                last = network.base_model(ids, use_cache=False)[0][range(8), [len(row) - 1 for row in rows]]
+                (last.float() @ network.lm_head.weight[[12, 13]].float().T).tolist()
+
+    score(forks[:1])
+    start = peers.now(device)
+    score(forks[1:])
+    return {"seconds": peers.now(device) - start}
+
+
+def cli(arguments, **_):
+    """A verb of ours. For `fit`, also when its first step began and how long each step took."""
+    from cgpo_lightning.cli import main
+
+    main(arguments)
+    root = next((a.partition("=")[2] for a in arguments if a.startswith("--trainer.default_root_dir")), None)
+    if not root:
+        return {}
+    with max(Path(root).glob("*/metrics.csv")).open() as file:
+        return {"pairs_per_second": [float(row["train/pairs_per_second"]) for row in csv.DictReader(file)]}
+
+
+if __name__ == "__main__":
+    name, options = sys.argv[1], json.loads(sys.argv[2])
+    began = time.perf_counter()
+    found = globals()[name](**options)
+    print(
+        "\n"
+        + json.dumps(
+            found | {"inside": time.perf_counter() - began, "memory": peak_memory_gib(torch.device(options["device"]))}
+        )
+    )

@@ -1,0 +1,52 @@
+"""Benchmark workloads: ragged pairs of random tokens, and random models of real shapes."""
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, MistralConfig, PreTrainedTokenizerFast
+
+TEMPLATE_TOKENS = 24
+WORKLOADS = {  # mean tokens in the prompt, in the kept response and in a branch; pairs a prompt
+    "maths": (100, 90, 55, 1),
+    "code": (600, 100, 50, 4),
+    "reasoning": (100, 3000, 50, 1),
+}
+SHAPES = {
+    "7b": {},  # MistralConfig's defaults are Mistral-7B
+    "small": {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8},
+    "toy": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
+}
+
+
+def make_pairs(workload, count, vocabulary, seed=0):
+    """Yield pairs whose lengths are drawn around the workload's means, with the long tails that real ones have."""
+    prompt_mean, kept_mean, branch_mean, samples = WORKLOADS[workload]
+    rng = np.random.default_rng(seed)
+
+    def tokens(mean, shape):
+        return rng.integers(10, vocabulary, max(1, round(rng.gamma(shape, mean / shape)))).tolist()
+
+    template = rng.integers(10, vocabulary, TEMPLATE_TOKENS).tolist()
+    for index in range(count):
+        if index % samples == 0:
+            prompt = template + tokens(prompt_mean - TEMPLATE_TOKENS, 10)
+        yield {
+            "problem_id": str(index // samples),
+            "prompt_length": len(prompt),
+            "prefix_ids": prompt + tokens(kept_mean, 2 if kept_mean < 1000 else 16),
+            "chosen_ids": [4, *tokens(branch_mean - 1, 1.2)],
+            "rejected_ids": [5, *tokens(branch_mean - 1, 1.2)],
+        }
+
+
+def save_random_model(folder, shape, device="cpu", **overrides):
+    """A Mistral with random bf16 weights, and a tokenizer whose words are w0, w1 and so on. Needs no network."""
+    small = {} if shape == "7b" else {"vocab_size": 1000, "num_key_value_heads": 2}
+    config = MistralConfig(**SHAPES[shape] | small | overrides)
+    torch.manual_seed(0)
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", pad_token="w0").save_pretrained(folder)
+    return str(folder)
