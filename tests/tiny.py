@@ -48,6 +48,18 @@ KINDS = {
     "qwen2_moe": {"use_sliding_window": True, "sliding_window": 6, "shared_expert_intermediate_size": 16, **_EXPERTS},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
+STEP_DPO = [
+    {
+        "prompt": f"Ada has {n} apples. How many?",
+        "initial_reason_steps": "Let's think step by step. \nStep 1: " + "the sum " * n + "\nStep 2:",
+        "chosen": f" she has {n} apples now",
+        "rejected": f" {n + 1} is the answer, then",
+        "full_chosen": f" she has {n} apples now. The answer is {n}",
+        "full_rejected": f" {n + 1} is the answer, then. The answer is {n + 1}",
+        "answer": str(n),
+    }
+    for n in range(6)
+]
 
 
 def make_tokenizer(bos=True, chat=True, text=_TEXT, special=()):

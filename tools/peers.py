@@ -26,13 +26,22 @@ def by_length(items, size, key=len):
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 
-def plain_loop(folder, steps, size, device):
+def trainable(folder, device, small):
+    """A model and AdamW. fp32 takes 116 GB at 7B, so with `small` they are as ours on one card: bf16, and 8-bit."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16 if small else torch.float32).to(device)
+    if not small:
+        return model, torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
+    from torchao.optim import AdamW8bit
+
+    return model, AdamW8bit(model.parameters(), RATE, weight_decay=0, bf16_stochastic_round=True)
+
+
+def plain_loop(folder, steps, size, device, small):
     """Eager, autocast, two padded sequences a pair, sorted by length, a cached reference, the head on branches only.
 
     The first step is a warm-up. Returns the seconds of the other steps, and of the reference pass over them.
     """
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
+    model, optimizer = trainable(folder, device, small)
 
     def margins(batch):
         rows = [(p["prefix_ids"], p[side]) for p in batch for side in ("chosen_ids", "rejected_ids")]
@@ -63,7 +72,7 @@ def plain_loop(folder, steps, size, device):
     return marks[-1] - marks[0], reference_seconds
 
 
-def trl_trainer(folder, pairs, size, device, scratch, **settings):
+def trl_trainer(folder, pairs, size, device, scratch, small):
     """TRL's DPOTrainer on token ids, for one step. Returns its seconds, and those of the reference pass."""
     from datasets import Dataset
     from transformers import AutoTokenizer
@@ -102,9 +111,14 @@ def trl_trainer(folder, pairs, size, device, scratch, **settings):
         "save_strategy": "no",
         "report_to": "none",
     }
+    model, optimizer = trainable(folder, device, small)
+    model(torch.arange(64, device=device)[None]).logits.sum().mul(0).backward()  # a warm-up, which makes Adam's state
+    optimizer.step()
+    optimizer.zero_grad()
     Tokenized(
-        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device),
-        args=DPOConfig(scratch, beta=BETA, learning_rate=RATE, **config | settings),
+        model,
+        args=DPOConfig(scratch, beta=BETA, **config),
+        optimizers=(optimizer, None),
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(folder),
         callbacks=[Clock()],

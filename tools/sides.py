@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import peers
 import torch
 from workloads import make_pairs
@@ -35,25 +36,31 @@ def matrix_rate(device, **_):
 
 def train(side, model, device, workload, pairs, size, scratch, options=None, grouped=False):
     """Seconds of one step over `pairs` pairs after a warm-up, and of the reference pass over them."""
-    rows = list(make_pairs(workload, pairs, ModelSource(model).vocabulary_size))
+    rows = list(make_pairs(workload, pairs, ModelSource(model).vocabulary_size, grouped))
+    warm_up, small = list(make_pairs("maths", 2, 1000, seed=1)), (options or {}).get("small", False)
     if side == "plain":
-        step, reference = peers.plain_loop(model, [rows[:1], rows], size, device)
+        step, reference = peers.plain_loop(model, [warm_up, rows], size, device, small)
     elif side == "trl":
-        step, reference = peers.trl_trainer(model, rows, size, device, scratch, **options or {})
+        step, reference = peers.trl_trainer(model, rows, size, device, scratch, small)
     else:
-        return train_ours(model, device, rows, scratch, options or {}, grouped)
+        return train_ours(model, device, rows, warm_up, scratch, options or {})
     return {"step": step, "reference": reference}
 
 
-def train_ours(model, device, rows, scratch, options, grouped):
+def train_ours(model, device, rows, warm_up, scratch, options):
+    """Through the Python API. Only the order is set here, so that the timed step has the peers' pairs."""
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import LambdaCallback
 
     from cgpo_lightning import CGPODataModule, CGPOModule
 
-    write_jsonl(path := Path(scratch, "pairs.jsonl"), rows)
+    class Order(list):
+        steps_per_epoch = 2
+
+    write_jsonl(path := Path(scratch, "pairs.jsonl"), rows + warm_up)
     marks, module = [], CGPOModule(model, **options)
-    data = CGPODataModule(model, pairs=str(path), pairs_per_step=len(rows), group_by_problem=grouped, cache_dir=scratch)
+    data = CGPODataModule(model, pairs=str(path), cache_dir=scratch)
+    data.order = Order([len(rows) + np.arange(len(warm_up)), np.arange(len(rows))])
 
     def mark(*_):
         marks.append(peers.now(device))
@@ -62,14 +69,32 @@ def train_ours(model, device, rows, scratch, options, grouped):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "default_root_dir": scratch}
     hardware = {"accelerator": device, "devices": 1, "precision": "bf16-mixed"}
     Trainer(max_steps=2, gradient_clip_val=1.0, callbacks=[clock], **hardware, **quiet).fit(module, datamodule=data)
-    result = {"step": marks[3] - marks[2], "reference": marks[1] - marks[0], "first_step": marks[2] - marks[1]}
-    batches = module.pack(data.store.train).micro_batches
-    if module.policy.compiled:  # the first reference pass held its compilation
+    result = {"step": marks[3] - marks[2], "reference": marks[1] - marks[0]}
+    batches = module.pack(data.order[1]).micro_batches
+    if module.policy.compiled:  # the reference pass and the warm-up held the compilation
         module.policy.to(device)
         with torch.no_grad():
             start, _ = peers.now(device), [batch.logprobs(module.policy) for batch in batches]
-        result |= {"first_reference": result["reference"], "reference": peers.now(device) - start}
+        result["reference"] = peers.now(device) - start
+        result["compile"] = marks[2] - marks[0] - result["reference"]
     return result | {"tokens": sum(batch.reading.packed.input_ids.numel() for batch in batches)}
+
+
+def load(model, device, pairs, scratch):
+    """Seconds from a pairs file to a run's store, and to pack one step of it."""
+    from cgpo_lightning import CGPODataModule
+    from cgpo_lightning.pairs.store import PairStore
+    from cgpo_lightning.training.ranks import Ranks
+    from cgpo_lightning.training.steps import StepOrder, pack_step
+
+    network, start = make_policy(model, device).model, time.perf_counter()
+    CGPODataModule(model, pairs=pairs).build(path := Path(scratch, "pairs.parquet"))
+    store = PairStore(path, 0.0, 0)
+    store.save()
+    order, loaded = StepOrder(store, 128, 0, by_problem=False), time.perf_counter()
+    for step in range(50):
+        pack_step(store, order[step], network, 1024, Ranks(network.placement.device))
+    return {"seconds": loaded - start, "step": (time.perf_counter() - loaded) / 50}
 
 
 def build(model, device, problems, max_new_tokens, size, scratch):
@@ -159,15 +184,16 @@ def reward(side, model, device, count, **_):
 
 
 def cli(arguments, **_):
-    """A verb of ours. For `fit`, also when its first step began and how long each step took."""
+    """A verb of ours. For `fit`, also when its last step ended and how fast its steps were."""
     from cgpo_lightning.cli import main
 
     main(arguments)
     root = next((a.partition("=")[2] for a in arguments if a.startswith("--trainer.default_root_dir")), None)
     if not root:
         return {}
-    with max(Path(root).glob("*/metrics.csv")).open() as file:
-        return {"pairs_per_second": [float(row["train/pairs_per_second"]) for row in csv.DictReader(file)]}
+    with (metrics := max(Path(root).glob("*/metrics.csv"))).open() as file:
+        rates = [float(row["train/pairs_per_second"]) for row in csv.DictReader(file)]
+    return {"pairs_per_second": rates, "last_step_at": metrics.stat().st_mtime}
 
 
 if __name__ == "__main__":

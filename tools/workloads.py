@@ -18,10 +18,13 @@ SHAPES = {
 }
 
 
-def make_pairs(workload, count, vocabulary, seed=0):
-    """Yield pairs whose lengths are drawn around the workload's means, with the long tails that real ones have."""
+def make_pairs(workload, count, vocabulary, grouped=False, seed=0):
+    """Yield pairs whose lengths are drawn around the workload's means, with the long tails that real ones have.
+
+    Unless a problem's samples are `grouped`, each pair has its own prompt, as in a step drawn from a large set.
+    """
     prompt_mean, kept_mean, branch_mean, samples = WORKLOADS[workload]
-    rng = np.random.default_rng(seed)
+    rng, samples = np.random.default_rng(seed), samples if grouped else 1
 
     def tokens(mean, shape):
         return rng.integers(10, vocabulary, max(1, round(rng.gamma(shape, mean / shape)))).tolist()

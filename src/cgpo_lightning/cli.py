@@ -31,6 +31,7 @@ Fork a model's answer at its least confident token, and train on the better and 
 `cgpo VERB --help` explains a verb's options. To start: cgpo fit --config quickstart"""
 _TALKATIVE = (
     "bitsandbytes",
+    "kernels",
     "torchao",
     "torch.utils._pytree",
     "lightning.fabric.utilities.distributed",

@@ -8,18 +8,6 @@ from cgpo_lightning import CGPODataModule, CGPOError
 from cgpo_lightning.rewards import LogitsReward
 
 TOKENIZER = tiny.make_tokenizer()
-STEP_DPO = [
-    {
-        "prompt": f"Ada has {n} apples. How many?",
-        "initial_reason_steps": "Let's think step by step. \nStep 1: " + "the sum " * n + "\nStep 2:",
-        "chosen": f" she has {n} apples now",
-        "rejected": f" {n + 1} is the answer, then",
-        "full_chosen": f" she has {n} apples now. The answer is {n}",
-        "full_rejected": f" {n + 1} is the answer, then. The answer is {n + 1}",
-        "answer": str(n),
-    }
-    for n in range(6)
-]
 
 
 def convert(folder, rows, **options):
@@ -61,7 +49,9 @@ def test_chat_messages_end_with_one_closing_token(llama, implicit):
 
 @pytest.mark.parametrize(("branches", "column"), [("step", "chosen"), ("full", "full_chosen")])
 def test_step_dpo_rows_use_its_training_template_and_no_eos(llama, branches, column):
-    for row, pair in zip(STEP_DPO, convert(llama, STEP_DPO, template="alpaca", branches=branches)[1], strict=True):
+    for row, pair in zip(
+        tiny.STEP_DPO, convert(llama, tiny.STEP_DPO, template="alpaca", branches=branches)[1], strict=True
+    ):
         prefix, chosen, _ = texts(pair)
         assert prefix.endswith(f"{row['prompt']}\n\n### Response:\n{row['initial_reason_steps']}")
         assert prefix.count("step by step") == 1 and chosen == row[column]
@@ -69,8 +59,8 @@ def test_step_dpo_rows_use_its_training_template_and_no_eos(llama, branches, col
 
 @torch.no_grad()
 def test_recut_pairs_follow_the_policys_own_confidence(llama):
-    model, whole = tiny.plain_model(llama), convert(llama, STEP_DPO, template="alpaca")[1]
-    summary, cut = convert(llama, STEP_DPO, template="alpaca", branches="recut", stop_quantile=0.2, shard_size=4)
+    model, whole = tiny.plain_model(llama), convert(llama, tiny.STEP_DPO, template="alpaca")[1]
+    summary, cut = convert(llama, tiny.STEP_DPO, template="alpaca", branches="recut", stop_quantile=0.2, shard_size=4)
 
     def confidences(before, ids):
         logits = model(torch.tensor([before + ids])).logits[0, len(before) - 1 : -1]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jsonargparse import ArgumentError, set_parsing_settings
 
 from cgpo_lightning.errors import CGPOError, require
@@ -52,7 +53,11 @@ def _find(name: str) -> str:
     path = shipped if shipped.is_file() and not path.is_file() else path
     try:
         if path.is_file():
-            path.read_text(encoding="utf-8")
+            yaml.compose(path.read_text(encoding="utf-8"))
+    except yaml.YAMLError as error:
+        raise CGPOError(
+            f"{name} is not valid YAML ({error}). Indent with spaces, and quote text with a colon."
+        ) from None
     except UnicodeDecodeError:
         raise CGPOError(f"{name} is not UTF-8 text. Save it again as UTF-8.") from None
     return str(path)

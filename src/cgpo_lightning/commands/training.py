@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,6 +47,7 @@ _TRAINER_DEFAULTS = {
 
 def run(verb: str, arguments: list[str]) -> None:
     disable_progress_bar()
+    sys.path.append(os.getcwd())  # as under `python -m`, a class_path may name a file in the current folder
     with one_line_errors(verb):
         command = Command(verb, arguments)
     getattr(command, verb)()

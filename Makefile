@@ -1,0 +1,23 @@
+PYTHON ?= python3
+# Versions to hold the libraries to, such as PINS='torch==2.11.* transformers==5.17.*'
+PINS ?=
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/python -m cgpo_lightning fit --config configs/quickstart.yaml
+
+test: .venv/installed
+	$(BIN)/python -m pytest -n 2 -q
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(foreach pin,$(PINS),'$(pin)')
+	touch $@

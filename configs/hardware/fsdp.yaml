@@ -1,0 +1,4 @@
+# Shard over all GPUs.
+trainer:
+  strategy: fsdp
+  precision: bf16-mixed

@@ -1,0 +1,8 @@
+# LoRA on 4-bit weights, which also do the sampling.
+model:
+  lora_rank: 16
+  learning_rate: 1.0e-5
+  quantization: 4bit
+  activation_checkpointing: true
+data:
+  quantization: 4bit

@@ -1,0 +1,3 @@
+# DPO on CGPO data: the same forks, with whole responses scored.
+data:
+  branches: full

@@ -1,0 +1,13 @@
+# Table 6: MetaMath-Llama-8B. It has no known hub id: add --model.policy=ID_OR_FOLDER.
+model:
+  beta: 0.1
+  learning_rate: 5.0e-7
+data:
+  problems: xinlai/Math-Step-DPO-10K
+  template: alpaca
+  reward: ASPRML
+  max_new_tokens: 2048
+  pairs_per_step: 128
+trainer:
+  max_epochs: 4
+  gradient_clip_val: 1.0

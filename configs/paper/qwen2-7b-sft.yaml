@@ -1,0 +1,14 @@
+# Table 6: Qwen2-7B-SFT.
+model:
+  policy: xinlai/Qwen2-7B-SFT
+  beta: 0.1
+  learning_rate: 5.0e-7
+data:
+  problems: xinlai/Math-Step-DPO-10K
+  template: alpaca
+  reward: ASPRML
+  max_new_tokens: 2048
+  pairs_per_step: 128
+trainer:
+  max_epochs: 4
+  gradient_clip_val: 1.0

@@ -1,0 +1,3 @@
+# ASPRM-D, the paper's reward for code.
+data:
+  reward: ASPRMD

@@ -1,0 +1,3 @@
+# ASPRM-L, the paper's reward for maths.
+data:
+  reward: ASPRML

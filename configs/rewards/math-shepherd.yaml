@@ -1,0 +1,3 @@
+# Math-Shepherd (Table 3).
+data:
+  reward: MathShepherd

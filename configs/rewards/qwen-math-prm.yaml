@@ -1,0 +1,3 @@
+# Qwen2.5-Math-PRM (Table 3).
+data:
+  reward: QwenMathPRM

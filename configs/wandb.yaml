@@ -1,0 +1,3 @@
+# Log to Weights & Biases.
+wandb:
+  project: cgpo

@@ -1,0 +1,65 @@
+"""The manual's `bash` and `python` blocks, run page by page with a tiny model in place of the real one."""
+
+import glob
+import re
+import shlex
+import sys
+import zlib
+from pathlib import Path
+
+import pytest
+import tiny
+
+from cgpo_lightning.cli import main
+from cgpo_lightning.grading import Grader
+from cgpo_lightning.models.source import ModelSource
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```(bash|python)\n(.*?)^```", page.read_text())
+
+
+def run_shell(script):
+    for name, content, line in re.findall(
+        r"(?ms)^cat > (\S+) <<'END'\n(.*?)^END$|^([^\n]+)$", script.replace("\\\n", "")
+    ):
+        if name:
+            Path(name).write_text(content)
+            continue
+        program, *arguments = (
+            max(glob.glob(word)) if "*" in word else word for word in shlex.split(line, comments=True)
+        )
+        assert program == "cgpo"
+        main(arguments)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_pages_examples_run(page, llama, monkeypatch):
+    create = ModelSource.__init__
+    monkeypatch.setattr(
+        ModelSource, "__init__", lambda self, name, **k: create(self, llama if "SmolLM2" in name else name, **k)
+    )
+    # A random model is never right, which would leave rollouts with nothing to prefer.
+    monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [zlib.crc32(text.encode()) % 2 == 0 for text in texts])
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for language, code in blocks(page):
+        run_shell(code) if language == "bash" else exec(code, {})
+    assert [path for path in Path().iterdir() if path.name != "cache"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_gpu_check_passes_at_toy_size_and_names_what_it_skipped():
+    output = tiny.finish(tiny.start(ROOT / "tools/gpu_check.py", "--device=cpu"))
+    assert set(re.findall(r"(?m)^skipped (.*?)  ", output)) == {
+        "attention: PyTorch flash",
+        "attention: flash-attn",
+        "decoding: CUDA graphs",
+    }
