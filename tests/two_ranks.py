@@ -47,7 +47,7 @@ fit(
     {"reference": "resident", "activation_checkpointing": True},
     gradient_clip_val=0.05,
 )
-fit("hybrid", "fsdp", hybrid, "3.jsonl")
+fit("hybrid", "fsdp", hybrid, "3.jsonl", data={"validation_problems": "arithmetic:1", "max_new_tokens": 5})
 
 torch.compiler.set_stance("force_eager")  # torchao would compile its update for every shape
 for optimizer in ("adamw_8bit", "adamw_8bit_stochastic"):

@@ -27,7 +27,7 @@ METHODS = {
     "CGPO, logits": ["--data.reward=LogitsReward"],
     "DPO on CGPO data": ["--data.reward=RolloutReward", "--data.branches=full"],
 }
-SETTINGS = ["--model.beta=1.0", "--model.learning_rate=1e-4", "--trainer.max_epochs=4"]
+SETTINGS = ["--model.beta=3.0", "--model.learning_rate=3e-5", "--trainer.max_epochs=4"]
 
 
 def draw_problem(rng):

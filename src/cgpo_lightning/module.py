@@ -164,7 +164,8 @@ class CGPOModule(LightningModule):
         totals = []
         for batch in step.micro_batches:
             sums = self._metrics(batch)
-            (sums[0] * self.ranks.size / step.pairs).backward()  # gradients are averaged over ranks
+            with torch.autocast(self.device.type, enabled=False):
+                (sums[0] * self.ranks.size / step.pairs).backward()  # gradients are averaged over ranks
             totals.append(sums.detach())
         if self.ranks.size > 1 and not self.sharded:
             self.weights.average_gradients(self.ranks)

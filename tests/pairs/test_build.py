@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import tiny
 import torch
@@ -90,6 +91,17 @@ def test_pairs_obey_the_method_when_recomputed_with_a_plain_forward_pass(models,
 def test_a_change_rebuilds_only_the_stages_that_depend_on_it(llama, change, rebuilt):
     build(llama)
     assert [stage for stage, rows in build(llama, **change)[0].computed.items() if rows] == rebuilt
+
+
+def test_samples_that_were_made_again_differently_do_not_get_the_old_rewards(llama):
+    build(llama)
+    shard = next(Path("cache").glob("*/samples-*/*.parquet"))
+    rows = (table := pq.read_table(shard)).to_pylist()
+    rows[0]["candidate_ids"].reverse()
+    pq.write_table(table.from_pylist(rows, table.schema), shard)
+    summary, pairs, _ = build(llama)
+    assert summary.computed["forks"] == 20
+    assert all(pair["candidate_rewards"] == [token % 3 for token in pair["candidate_ids"]] for pair in pairs)
 
 
 def test_editing_a_rewards_source_rebuilds_the_forks(llama, monkeypatch):

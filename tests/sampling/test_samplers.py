@@ -5,7 +5,7 @@ import tiny
 import torch
 from scipy.stats import chisquare
 
-from cgpo_lightning.models.attention import TORCH_FLASH
+from cgpo_lightning.models.attention import FLASH_ATTN, TORCH_FLASH
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.sampling import decode
 from cgpo_lightning.sampling.draw import attach_candidates, draw
@@ -63,6 +63,15 @@ def test_the_cuda_loop_with_padded_rows_and_rare_checks_gives_the_same_tokens(mo
     assert sizes == {8} and sampler.steps_per_check > 1
 
 
+def test_a_soft_capped_model_on_flash_attn_samples_through_generate_and_still_scores_on_the_tree(models, monkeypatch):
+    requests = make_requests(4)
+    expected = make_sampler(tiny.fast_model(models("gemma2"))).sample(requests, DECODING)
+    flash_stand_in.install(monkeypatch, FLASH_ATTN)
+    model = tiny.fast_model(models("gemma2"))
+    assert_same(make_sampler(model).sample(requests, DECODING), expected)
+    assert model.kernel == FLASH_ATTN and model.model.config._attn_implementation == "cgpo"
+
+
 def test_greedy_output_equals_generate(llama):
     requests, plain = make_requests(), tiny.plain_model(llama)
     completions = make_sampler(tiny.fast_model(llama), 4).sample(requests, Decoding(stop_ids=STOPS, temperature=0))
@@ -72,8 +81,9 @@ def test_greedy_output_equals_generate(llama):
         assert completion.ids == plain.generate(ids, attention_mask=ids >= 0, **options)[0, ids.shape[1] :].tolist()
 
 
-def test_bf16_with_prepacked_weights_stays_near_fp32_and_leaves_the_model_as_it_was(models):
-    folder, requests = models("llama", initializer_range=0.1), make_requests(6)
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_bf16_with_prepacked_weights_stays_near_fp32_and_leaves_the_model_as_it_was(models, kind):
+    folder, requests = models(kind, initializer_range=0.1), make_requests(6)
     model, plain = tiny.fast_model(folder, tiny.BF16), tiny.plain_model(folder)
     for request, completion in zip(
         requests, make_sampler(model).sample(requests, Decoding(stop_ids=STOPS, temperature=1)), strict=True

@@ -2,6 +2,7 @@ import resource
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -91,6 +92,18 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(llama, ca
         assert tiny.metric(resumed, "train/loss") == tiny.metric(unbroken, "train/loss")
     assert sorted(path.name for path in (resumed / "checkpoints").iterdir()) == ["step-6.ckpt", "step-9.ckpt"]
     assert not list(Path("cache").glob("*/samples-*"))
+
+
+def test_slurms_warning_signal_saves_and_requeues(llama, monkeypatch):
+    calls = []
+    monkeypatch.setenv("INTERRUPT", "SIGUSR1 1 step 0")
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    monkeypatch.setattr(
+        "cgpo_lightning.training.saving.subprocess", SimpleNamespace(run=lambda words, **_: calls.append(words))
+    )
+    with pytest.raises(SystemExit, match="143"):
+        main(command(llama, "runs"))
+    assert calls == [["scontrol", "requeue", "77"]] and list(Path("runs").glob("*/checkpoints/step-1.ckpt"))
 
 
 def test_a_changed_option_is_refused_by_name_and_last_takes_it_for_another_run(llama, capsys):  # fault 29

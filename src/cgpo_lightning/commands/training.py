@@ -22,7 +22,7 @@ from cgpo_lightning.commands.parsing import one_line_errors, parser_options, res
 from cgpo_lightning.datamodule import CGPODataModule
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.log import log
-from cgpo_lightning.models.memory import release_memory
+from cgpo_lightning.models.memory import free_memory, release_memory
 from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
 from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.report.page import report
@@ -138,12 +138,14 @@ class Command(LightningCLI):
         if self.verb == "fit" and (config.wandb.project or os.environ.get("WANDB_SWEEP_ID")):
             self.tracking = Tracking(self.config_init.wandb, self.resolved)
             callbacks.append(self.tracking)
-        if settings["strategy"] in ("fsdp", "ddp"):
-            settings["strategy"] = (CGPOStrategy if settings["strategy"] == "fsdp" else DDPStrategy)(timeout=TIMEOUT)
+        strategy = CGPOStrategy() if settings["strategy"] == "fsdp" else settings["strategy"]
         try:
-            return Trainer(**settings | {"callbacks": callbacks})
+            trainer = Trainer(**settings | {"callbacks": callbacks, "strategy": strategy})
         except (ValueError, TypeError) as error:
             raise CGPOError(f"trainer: {error}") from error
+        if isinstance(strategy, str) and isinstance(trainer.strategy, DDPStrategy):  # `ddp`, or `auto` on several
+            trainer.strategy._timeout = TIMEOUT
+        return trainer
 
     def _on_setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.is_global_zero and (self.verb == "fit" or not self.datamodule.run.config.exists()):
@@ -212,9 +214,14 @@ class Command(LightningCLI):
         data, device = self.datamodule, self.model.ranks.device
         final = data.run.results(f"step-{self.trainer.global_step}")
         if self.model.options.lora_rank or not final.exists():
-            final, source = data.run.results("after"), ModelSource(str(data.run.model))
             self.model.release()
             release_memory()
-            policy = data.policy(Placement(device, source.config.dtype, spread=device.type == "cuda"), source)
-            accuracy.measure(policy, data.validation_problems, data.options.max_new_tokens, Ranks(device), final)
+            size = sum(file.stat().st_size for file in data.run.model.glob("*.safetensors"))
+            fits = 1.2 * size < free_memory(device)
+            if fits or not final.exists():
+                final, source = data.run.results("after"), ModelSource(str(data.run.model))
+                policy = data.policy(Placement(device, source.config.dtype, spread=not fits), source)
+                accuracy.measure(policy, data.validation_problems, data.options.max_new_tokens, Ranks(device), final)
+            else:
+                log.info("The merged model does not fit this device, so the final accuracy is that of the adapters.")
         return accuracy.conclude(data.run, final)

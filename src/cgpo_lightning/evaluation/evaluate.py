@@ -87,7 +87,8 @@ class Evaluation:
         cache = cache_root(self.cache_dir)
         names = digest([(question.problem_id, question.sample) for question in questions])
         key = policy.identity(cache), ids_digest(q.prompt_ids for q in questions), names, asdict(self._answering)
-        stage = Stage(entry(cache, "responses", key, self.shard_size), len(questions), self.shard_size)
+        size = min(self.shard_size, -(-len(questions) // world_size))  # so that a small set uses every device
+        stage = Stage(entry(cache, "responses", key, size), len(questions), size)
         stage.run(
             lambda span, advance: pa.Table.from_pylist(
                 self._answering(policy, questions[span.start : span.stop], advance)

@@ -35,6 +35,11 @@ def choose_kernel(device: torch.device, dtype: torch.dtype) -> str:
     return FLASH_ATTN if find_spec("flash_attn") else TORCH_FLASH
 
 
+def widened(module: Any, *tensors: Tensor) -> list[Tensor]:
+    """For kernels that hold scores in their inputs' dtype. Biased keys, as in Qwen2, make them too large for bf16."""
+    return [x.float() if module.cgpo_biased else x for x in tensors]
+
+
 @dataclass
 class BlockedTree:
     plans: dict[int, tuple[Tensor, Tensor]]
@@ -42,6 +47,7 @@ class BlockedTree:
 
     def __call__(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         table, masks = self.plans[layer.window]
+        q, k, v = widened(layer.module, q, k, v)
         return blocked_attention(q, k, v, table, masks.to(k.device), layer.scale, layer.softcap)
 
 
@@ -88,7 +94,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     layer = Layer(module, scaling or query.shape[-1] ** -0.5, module.cgpo_window, softcap or 0.0)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    out = cgpo_attention(layer, q, k, v)
+    out = cgpo_attention(layer, q, k, v).to(q.dtype)
     if attention_mask is not None or any(isinstance(x, Tensor) and x.is_floating_point() for x in others.values()):
         # A mask, a bias or sinks. Failing the probe by value lets sharded ranks finish the pass together.
         out = out * torch.nan

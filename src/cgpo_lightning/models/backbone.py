@@ -1,6 +1,7 @@
 """A Hugging Face model behind one interface, on the prefix tree where that is proven right and else on plain rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -43,6 +44,7 @@ class Backbone(nn.Module):
         self.model = model
         self.placement = placement
         self.kernel, self.compiled = PLAIN, False
+        self._own_implementation = model.config._attn_implementation
         self.train()
         if placement.device.type == "cpu":
             reuse_freed_memory()
@@ -58,7 +60,7 @@ class Backbone(nn.Module):
     @property
     def inference_budget(self) -> int:
         """Tokens in a pass that keeps no activations."""
-        return 1024 if self.placement.device.type == "cpu" else 8192
+        return 1024 if self.placement.device.type == "cpu" else 4096
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -114,15 +116,25 @@ class Backbone(nn.Module):
 
     def choose_path(self, all_agree: Callable[[bool], bool] = bool) -> Self:
         """Take the tree if the config allows it and a probe scores the same both ways, here and on all other ranks."""
-        kernel, own = choose_kernel(self.placement.device, self.placement.dtype), self.model.config._attn_implementation
+        kernel = choose_kernel(self.placement.device, self.placement.dtype)
         reason = obstacle(self.model, kernel) or self._probe(kernel)
         if all_agree(reason is None):
             log.info("%s runs on the prefix tree, with the %s attention kernel.", type(self.model).__name__, kernel)
         else:
             self.kernel = PLAIN
-            self.model.set_attn_implementation(own)
+            self.model.set_attn_implementation(self._own_implementation)
             log.info("%s takes the plain path: %s.", type(self.model).__name__, reason or "another rank needs it")
         return self
+
+    @contextmanager
+    def own_attention(self) -> Iterator[None]:
+        """For calling the Hugging Face model directly, on padded rows."""
+        self.model.set_attn_implementation(self._own_implementation)
+        try:
+            yield
+        finally:
+            if self.on_tree:
+                self.model.set_attn_implementation(IMPLEMENTATION)
 
     @torch.no_grad()
     def _probe(self, kernel: str) -> str | None:

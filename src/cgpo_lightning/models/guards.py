@@ -40,11 +40,12 @@ def layer_windows(model: Any) -> list[int]:
     return [(getattr(config, "sliding_window", None) or 0) if kind == "sliding_attention" else 0 for kind in kinds]
 
 
-def mark_windows(model: Any) -> None:
+def mark_layers(model: Any) -> None:
     windows = dict(enumerate(layer_windows(model)))
     for module in model.modules():
         if isinstance(index := getattr(module, "layer_idx", None), int):
             module.cgpo_window = windows.get(index, 0)
+            module.cgpo_biased = getattr(getattr(module, "k_proj", None), "bias", None) is not None
 
 
 @contextmanager
@@ -54,10 +55,10 @@ def short_windows(model: Any) -> Iterator[None]:
     window = getattr(config, "sliding_window", None)
     if window:
         config.sliding_window = min(window, _PROBE_WINDOW)
-    mark_windows(model)
+    mark_layers(model)
     try:
         yield
     finally:
         if window:
             config.sliding_window = window
-        mark_windows(model)
+        mark_layers(model)

@@ -69,9 +69,13 @@ class Build:
             threshold = stage_threshold(samples, options.stop_quantile)
             if not reward.uses_policy:
                 self.policy.release()
+            # Samples that were deleted and made again in bf16 can differ under the same name, so content counts too.
+            columns = (
+                c.combine_chunks().flatten() for t in samples.tables(["ids", "candidate_ids"]) for c in t.columns
+            )
             forks = self.run(
                 "forks",
-                (samples.folder.name, forks_key),
+                (samples.folder.name, ids_digest(columns), forks_key),
                 lambda span, advance: score_forks(self._forks(span), reward, advance),
             )
         finally:

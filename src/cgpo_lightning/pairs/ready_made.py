@@ -1,6 +1,6 @@
 """Pairs that the user brings: token ids, plain text, chat messages, or Step-DPO's columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -26,9 +26,14 @@ _LAYOUTS = "A pair needs prefix_ids, chosen_ids and rejected_ids, or prompt, cho
 
 
 def ready_made_candidates(build: Build) -> Iterator[pa.Table]:
+    """Cutting again is done before this returns, so that every rank takes part. Reading alone is left to the writer."""
     pairs = _read(build)
+    return _tables(list(_recut(build, list(pairs))) if build.options.branches == "recut" else pairs, build)
+
+
+def _tables(pairs: Iterable[Pair], build: Build) -> Iterator[pa.Table]:
     try:
-        yield from candidate_tables(_recut(build, list(pairs)) if build.options.branches == "recut" else pairs)
+        yield from candidate_tables(pairs)
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         raise CGPOError(f"{build.options.pairs}: a column has the wrong type ({first_line(error)}).") from None
 

@@ -44,13 +44,14 @@ class GenerateLoop:
         # An empty config stands in, as `generate` would take penalties and filters from the model's own.
         own, model.generation_config = model.generation_config, GenerationConfig(pad_token_id=0)
         try:
-            with torch.autocast(device.type, enabled=False):
+            with self.model.own_attention(), torch.autocast(device.type, enabled=False):
                 model.generate(
                     input_ids=ids,
                     attention_mask=mask,
                     max_new_tokens=max(request.max_new_tokens for request in requests),
                     logits_processor=[drawer.force],
                     stopping_criteria=[drawer.finished],
+                    synced_gpus=False,  # on by default under FSDP, where it would wait for ranks that have finished
                 )
         finally:
             model.generation_config = own

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.models.memory import free_memory
 
 _MOST_SLOTS = {"cpu": 128, "cuda": 512}  # past these, a step's time grows in proportion to its rows
 
@@ -21,12 +22,12 @@ def default_slots(model: LanguageModel, length: int) -> int:
     token_bytes = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
     slot_bytes = length * token_bytes * placement.dtype.itemsize + 16 * config.vocab_size
     if placement.device.type == "cuda":
-        torch.cuda.empty_cache()
         devices = {weight.device for weight in model.parameters() if weight.is_cuda}
-        room = 0.75 * len(devices) * min(torch.cuda.mem_get_info(device)[0] for device in devices)
+        room = 0.75 * len(devices) * min(map(free_memory, devices))
     else:
         room = 0.25 * psutil.virtual_memory().total
-    slots = max(1, min(_MOST_SLOTS[placement.device.type], int(room / slot_bytes)))
+    room -= model.inference_budget * (token_bytes + 24 * config.hidden_size) * placement.dtype.itemsize  # a prefill
+    slots = max(1, min(_MOST_SLOTS[placement.device.type], int(room / slot_bytes) - 1))  # less the spare one
     grain = 2 ** max(0, slots.bit_length() - 3)
     return slots // grain * grain
 

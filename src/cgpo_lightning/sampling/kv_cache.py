@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cgpo_lightning.models.attention import Attention, Layer, torch_flash
+from cgpo_lightning.models.attention import Attention, Layer, torch_flash, widened
 
 PAGE = 64
 
@@ -83,6 +83,7 @@ class BagCache(KVCache):
     """
 
     def write(self, module: nn.Module, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        k, v = widened(module, k, v)
         if module not in self.layers:
             self.layers[module] = (
                 k.new_empty(self.slots, k.shape[1], self.length // PAGE, k.shape[2], PAGE),
@@ -101,7 +102,7 @@ class BagCache(KVCache):
             if (kind := (layer.window, q.shape, k.shape, k.device)) not in plans:
                 plans[kind] = self._plan(slots.to(k.device), positions.to(k.device), layer.window, q, k.shape[1])
             bags, (keys, values) = plans[kind], self.layers[layer.module]
-            entries = (q * layer.scale).flatten(0, 1).index_select(0, bags.page_lines).flatten()
+            entries = (q.to(keys.dtype) * layer.scale).flatten(0, 1).index_select(0, bags.page_lines).flatten()
             scores = _bag(keys, bags.key_rows, bags.key_offsets, entries).view(*q.shape[:2], -1)
             if layer.softcap:
                 scores = (scores / layer.softcap).tanh() * layer.softcap

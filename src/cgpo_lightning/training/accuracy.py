@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch.distributed.fsdp import FSDPModule
 from tqdm.auto import tqdm
@@ -17,7 +16,7 @@ from cgpo_lightning.evaluation.results import read_outcomes
 from cgpo_lightning.evaluation.statistics import accuracy, difference
 from cgpo_lightning.grading import Grader
 from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.models.memory import release_memory
+from cgpo_lightning.models.memory import free_memory, release_memory
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.sampling.policy import Policy, make_sampler
 from cgpo_lightning.storage.atomic import atomic, write_json
@@ -92,11 +91,8 @@ def _decoding_with(policy: Policy, model: LanguageModel | None, ranks: Ranks) ->
 
 def has_room_for(model: LanguageModel) -> bool:
     """Whether a whole copy in the compute dtype leaves as much again for decoding."""
-    device, size = model.placement.device, sum(w.numel() for w in model.parameters()) * model.placement.dtype.itemsize
-    torch.cuda.empty_cache()
-    return 2 * size < (
-        torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    )
+    size = sum(weight.numel() for weight in model.parameters()) * model.placement.dtype.itemsize
+    return 2 * size < free_memory(model.placement.device)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from cgpo_lightning.errors import require_package
+from cgpo_lightning.models.memory import free_memory
 from cgpo_lightning.training.options import ModelOptions
 from cgpo_lightning.training.weights import Weights, local, whole
 
@@ -63,10 +64,9 @@ def default_token_budget(weights: Weights, options: ModelOptions) -> int:
     model = weights.model
     if model.placement.device.type != "cuda":
         return 1024  # larger ones are no faster on a CPU
-    torch.cuda.empty_cache()
     shards = [local(w) for w in weights.trainable.values()]
     to_come = sum(w.numel() * (w.element_size() + (8 if options.optimizer == "adamw" else 2.1)) for w in shards)
-    room = 0.8 * (torch.cuda.mem_get_info(model.placement.device)[0] - to_come) - 2**31
+    room = 0.8 * (free_memory(model.placement.device) - to_come) - 2**31
     config = model.model.config.get_text_config()
     size, layers = config.hidden_size, config.num_hidden_layers
     block = 14 * size + 4 * (getattr(config, "intermediate_size", None) or 4 * size)

@@ -1,6 +1,8 @@
 """When checkpoints are written: periodically, at the end, and when the job is told to stop."""
 
+import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -34,23 +36,25 @@ class RunCheckpoint(Checkpoint):
         for name, value in {"every_n_steps": every_n_steps, "every_minutes": every_minutes, "keep": keep}.items():
             require(value is None or value > 0, f"checkpoint.{name}={value} must be above 0.")
         self.every_n_steps, self.every_minutes, self.keep = every_n_steps, every_minutes, keep
-        self._told_to_stop, self._saved_step, self._saved_at = False, 0, 0.0
+        self._signal, self._saved_step, self._saved_at = 0, 0, 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         if threading.current_thread() is threading.main_thread():
             # Lightning's handlers run collectives from inside the signal, which hangs. It restores the earlier ones.
             for number in (signal.SIGTERM, signal.SIGUSR1):
-                signal.signal(number, lambda *_: setattr(self, "_told_to_stop", True))
+                signal.signal(number, lambda received, _: setattr(self, "_signal", received))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         ranks, step = Ranks.of(trainer), trainer.global_step
-        stop = ranks.any(self._told_to_stop)
+        stop = ranks.any(bool(self._signal))
         overdue = ranks.any(time.monotonic() - self._saved_at > 60 * self.every_minutes)
         if stop or overdue or step % (self.every_n_steps or trainer.num_training_batches) == 0:
             self._save(trainer)
         if stop:
             log.warning("Stopped at step %d, which is saved. The same command with --ckpt_path=last goes on.", step)
+            if self._signal == signal.SIGUSR1 and trainer.is_global_zero and "SLURM_JOB_ID" in os.environ:
+                subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=False)
             raise SystemExit(128 + signal.SIGTERM)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
