@@ -44,6 +44,8 @@ class Backbone(nn.Module):
         self.model = model
         self.placement = placement
         self.kernel, self.compiled = PLAIN, False
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # SDPA has no soft-cap, and older transformers drop it in silence
         self._own_implementation = model.config._attn_implementation
         self.train()
         if placement.device.type == "cpu":
@@ -117,8 +119,8 @@ class Backbone(nn.Module):
     def choose_path(self, all_agree: Callable[[bool], bool] = bool) -> Self:
         """Take the tree if the config allows it and a probe scores the same both ways, here and on all other ranks."""
         kernel = choose_kernel(self.placement.device, self.placement.dtype)
-        reason = obstacle(self.model, kernel) or self._probe(kernel)
-        if all_agree(reason is None):
+        reason = obstacle(self.model, kernel)
+        if all_agree(reason is None) and all_agree((reason := self._probe(kernel)) is None):
             log.info("%s runs on the prefix tree, with the %s attention kernel.", type(self.model).__name__, kernel)
         else:
             self.kernel = PLAIN

@@ -123,6 +123,9 @@ def load_weights(
     weights.copies = list(masters.items())
 
     model.choose_path(ranks.all)
+    if mesh is not None:  # FSDP sets itself up in the root's first pass, and the sampler calls only the root's parts
+        with torch.no_grad():
+            model(model.continuations([[0, 0]], [[0]]))
     compiled = (
         placement.device.type == "cuda" and not options.quantization if options.compile is None else options.compile
     )
