@@ -3,9 +3,8 @@ model:
   policy: HuggingFaceTB/SmolLM2-135M-Instruct
   beta: 0.5
   learning_rate: 1.0e-5
-  nll_weight: 0.2
 data:
-  problems: arithmetic:96
+  problems: arithmetic:128
   validation_problems: arithmetic:validation:200
   reward:
     class_path: RolloutReward

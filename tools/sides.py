@@ -43,11 +43,11 @@ def train(side, model, device, workload, pairs, size, scratch, options=None, gro
     elif side == "trl":
         step, reference = peers.trl_trainer(model, rows, size, device, scratch, small)
     else:
-        return train_ours(model, device, rows, warm_up, scratch, options or {})
+        return train_ours(model, device, rows, warm_up, scratch, options or {}, grouped)
     return {"step": step, "reference": reference}
 
 
-def train_ours(model, device, rows, warm_up, scratch, options):
+def train_ours(model, device, rows, warm_up, scratch, options, grouped):
     """Through the Python API. Only the order is set here, so that the timed step has the peers' pairs."""
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import LambdaCallback
@@ -59,7 +59,7 @@ def train_ours(model, device, rows, warm_up, scratch, options):
 
     write_jsonl(path := Path(scratch, "pairs.jsonl"), rows + warm_up)
     marks, module = [], CGPOModule(model, **options)
-    data = CGPODataModule(model, pairs=str(path), cache_dir=scratch)
+    data = CGPODataModule(model, pairs=str(path), group_by_problem=grouped, cache_dir=scratch)
     data.order = Order([len(rows) + np.arange(len(warm_up)), np.arange(len(rows))])
 
     def mark(*_):

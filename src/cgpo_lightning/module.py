@@ -61,11 +61,8 @@ class CGPOModule(LightningModule):
         options = self.options
         require(isinstance(trainer.datamodule, CGPODataModule), "CGPOModule needs datamodule=CGPODataModule(...).")
         check_trainer(trainer)
-        self.data, self.ranks, self.sharded = (
-            trainer.datamodule,
-            Ranks.of(trainer),
-            isinstance(trainer.strategy, CGPOStrategy),
-        )
+        self.data, self.ranks = trainer.datamodule, Ranks.of(trainer)
+        self.sharded = isinstance(trainer.strategy, CGPOStrategy)
         self.placement = Placement(self.ranks.device, compute_dtype(trainer.precision))
         self.package = optimizers.optimizer_package(options, sharded=self.sharded)
         require(self.source.name == self.data.source.name, "Give CGPOModule and CGPODataModule the same policy.")
@@ -95,8 +92,10 @@ class CGPOModule(LightningModule):
             self.policy = self.weights.model
             # In a list, so that Lightning neither moves it nor saves it.
             self._resident = [self._load(frozen=True).model] if self.options.reference == "resident" else []
-            budget = self.options.token_budget or optimizers.default_token_budget(self.weights, self.options)
-            self.token_budget = min(self.ranks.gather(budget))
+            fitting = optimizers.default_token_budget(
+                self.weights, self.options, grouped=self.data.options.group_by_problem
+            )
+            self.token_budget = min(self.ranks.gather(self.options.token_budget or fitting))
 
     def _load(self, *, frozen: bool) -> Weights:
         mesh = self.device_mesh["data_parallel"] if self.sharded and self.device_mesh else None
@@ -128,14 +127,9 @@ class CGPOModule(LightningModule):
         store, root = self.data.store, cache_root(self.data.options.cache_dir)
         if self.ranks.any(store.reference is None):
             if not self._resident:
-                key = (
-                    self.source.identity(root),
-                    str(self.placement.dtype),
-                    self.options.quantization,
-                    self.policy.kernel,
-                )
+                casting = str(self.placement.dtype), self.options.quantization, self.policy.kernel, self.policy.compiled
                 initial = cache(lambda: self._load(frozen=True).model if self._changed else self.policy)
-                folder = entry(root, "reference", key, self.policy.compiled, store.digest)
+                folder = entry(root, "reference", self.source.identity(root), casting, store.digest)
                 store.reference = reference_scores(store, folder, initial, self.token_budget, self.ranks)
             if self.ranks.rank == 0:
                 store.save()
@@ -153,10 +147,8 @@ class CGPOModule(LightningModule):
         with torch.no_grad():
             reference = batch.logprobs(self._resident[0]) if self._resident else batch.reference
         assert reference is not None
-        send = self.policy.send
-        sums = pair_metrics(batch.logprobs(self.policy), send(reference), send(batch.chosen_lengths), self.options).sum(
-            0
-        )
+        send, logprobs = self.policy.send, batch.logprobs(self.policy)
+        sums = pair_metrics(logprobs, send(reference), send(batch.chosen_lengths), self.options).sum(0)
         tokens = batch.reading.packed.input_ids.numel() if len(batch.indices) else 0
         return torch.cat([sums, send(torch.tensor([len(batch.indices), tokens]))])
 
@@ -215,9 +207,8 @@ class CGPOModule(LightningModule):
         *sums, pairs, _ = self.ranks.sum(self._totals).tolist()
         metrics = {f"val/{name}": total / pairs for name, total in zip(PAIR_METRICS, sums, strict=True) if pairs}
         if self.data.validation_problems:
-            metrics["val/accuracy"] = self._accuracy(
-                f"step-{self.global_step}" if self.trainer.state.fn == "fit" else None
-            )
+            name = f"step-{self.global_step}" if self.trainer.state.fn == "fit" else None
+            metrics["val/accuracy"] = self._accuracy(name)
         self._record(metrics)
 
     def on_train_end(self) -> None:

@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import flash_stand_in
 import pytest
 import tiny
@@ -96,6 +99,14 @@ def test_a_long_prefix_makes_no_tensor_of_tokens_by_tokens_or_by_vocabulary(mode
         logprobs(model, [pair, pair | {"prefix_ids": pair["prefix_ids"][:24] + [9] * 99}]).sum().backward()
     assert largest.elements < 32_000 * 500
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_weights_for_sharding_are_mapped_from_the_file_and_not_copied(models):
+    model = ModelSource(models("llama", dtype=torch.bfloat16)).load()
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
+    mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    assert all(any(weight.data_ptr() in span for span in mapped) for weight in model.parameters())
 
 
 def test_a_model_that_is_not_there_is_explained():

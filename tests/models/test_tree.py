@@ -59,3 +59,8 @@ def test_blocked_attention_equals_a_dense_mask_in_values_and_gradients(seed, win
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(out, (q, k, v), upstream) for out in (actual, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_split_falls_between_prompts_rather_than_inside_one():
+    groups = [[[prompt] * 60 + [sample] * 20] for prompt in range(3) for sample in range(4)]
+    assert split_by_budget(groups, 225) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]

@@ -1,17 +1,19 @@
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
 import tiny
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from safetensors.torch import save_file
 
 from cgpo_lightning import CGPODataModule, CGPOError
 from cgpo_lightning.training.steps import StepOrder
+from cgpo_lightning.training.strategy import check_trainer
 
 PAIRS = tiny.make_pairs(7)
 
@@ -159,11 +161,10 @@ def test_what_cannot_be_honoured_is_refused_before_any_work(llama, trainer, mode
     assert not Path("runs").exists()
 
 
-def test_a_tensor_parallel_strategy_is_refused_with_the_class_to_use():
-    from cgpo_lightning.training.strategy import check_trainer
-
+@pytest.mark.parametrize("strategy", [FSDPStrategy, ModelParallelStrategy])
+def test_fsdp1_and_tensor_parallelism_are_refused_with_the_class_to_use(strategy):
     with pytest.raises(CGPOError, match="CGPOStrategy"):
-        check_trainer(tiny.make_trainer(strategy=ModelParallelStrategy()))
+        check_trainer(SimpleNamespace(precision="32-true", strategy=strategy()))
 
 
 def test_a_diverged_step_stops_the_run(llama):

@@ -60,6 +60,11 @@ def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
     )
 
 
+def test_a_checkpoint_never_replaces_a_folder_of_other_things(llama):
+    with pytest.raises(CGPOError, match="other content"):
+        tiny.fit(llama, PAIRS, max_steps=1).trainer.save_checkpoint("runs")
+
+
 def command(folder, root, *more):
     data = [
         "--data.problems=arithmetic:6",

@@ -157,8 +157,8 @@ class Command(LightningCLI):
         path = Path(self.config.ckpt_path).expanduser() if self.config.ckpt_path else None
         if not path:
             return None
-        options = self.model.training_options(self.trainer, self.datamodule)
         if self.config.ckpt_path == "last":
+            options = self.model.training_options(self.trainer, self.datamodule)
             path = newest_checkpoint(Path(self.trainer.default_root_dir), options, self.resolved)
             if not path:
                 missing = f"No run under {self.trainer.default_root_dir} has this config and a checkpoint"
@@ -167,6 +167,11 @@ class Command(LightningCLI):
                 log.info("%s: starting afresh.", missing)
                 return None
         state = checkpoints.read_meta(path)["cgpo"]
+        name = self.model.source.name  # a hub model may have had commits since, so the run's own is taken
+        self.model.source = self.datamodule.source = ModelSource(
+            name, state["revision"] if name == state["policy"] else None
+        )
+        options = self.model.training_options(self.trainer, self.datamodule)
         checkpoints.require_same_options(state["options"], options, path, training=self.verb == "fit")
         self.datamodule.run_dir = str(run_of(path, state))
         log.info("Going on from %s." if self.verb == "fit" else "Validating %s.", path)

@@ -79,7 +79,8 @@ class Backbone(nn.Module):
 
     def reading(self, sequences: Sequence[Ids], counts: Sequence[int]) -> Reading:
         """Pack sequences, to read the last `counts[i]` positions of each. Needs no device."""
-        packed = pack_tree(sequences) if self.on_tree else pack_rows(sequences)
+        # Matrix products are an eighth slower at an odd number of tokens.
+        packed = pack_tree(sequences, multiple=8) if self.on_tree else pack_rows(sequences)
         positions = joined([path[len(path) - count :] for path, count in zip(packed.paths, counts, strict=True)])
         width = packed.input_ids.shape[1]
         return Reading(packed, positions, tail=width - int((positions % width).min()))

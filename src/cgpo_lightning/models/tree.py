@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,8 @@ def tree_order(sequences: Sequence[Ids]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda i: np.asarray(sequences[i], dtype=">u4").tobytes())
 
 
-def pack_tree(sequences: Sequence[Ids]) -> Packed:
+def pack_tree(sequences: Sequence[Ids], multiple: int = 1) -> Packed:
+    """A few tokens that nothing reads fill the row up to a `multiple`."""
     paths: list[Any] = [None] * len(sequences)
     runs, depths, keys = [], [], []
     previous, path, size = np.empty(0, np.int64), np.empty(0, np.int64), 0
@@ -58,7 +59,11 @@ def pack_tree(sequences: Sequence[Ids]) -> Packed:
             depths.append(np.arange(shared, len(ids)))
             keys.append(path)
         previous, size = ids, size + len(ids) - shared
-    ends = np.empty(size, np.int64)
+    if extra := -size % multiple:
+        runs.append(np.zeros(extra, np.int64))
+        depths.append(np.arange(extra))
+        keys.append(size + np.arange(extra))
+    ends = np.empty(size + extra, np.int64)
     for path in keys:
         ends[path] = path[-1] + 1
     layout = Layout(ends, joined(keys), offsets(runs), offsets(keys), longest=max(map(len, keys)))
@@ -93,19 +98,26 @@ def split_by_budget(
         order = tree_order([group[0] for group in groups])
         alone = [len(g[0]) + sum(len(ids) - common_length(g[0], ids) for ids in g[1:]) for g in groups]
         saved = [0] + [common_length(groups[a][0], groups[b][0]) for a, b in pairwise(order)]
+        totals = [0, *accumulate(alone[index] - saved[place] for place, index in enumerate(order))]
     else:
         order = sorted(range(len(groups)), key=lambda i: -longest[i])
+        totals = [0, *accumulate(len(groups[index]) for index in order)]
+
+    def size(start: int, end: int) -> int:
+        added = totals[end] - totals[start]
+        return added + saved[start] if shared else added * longest[order[start]]
 
     def fill(limit: int) -> list[list[int]]:
-        batches: list[list[int]] = []
-        size = 0
-        for place, index in enumerate(order):
-            if batches:
-                size += alone[index] - saved[place] if shared else len(groups[index]) * longest[batches[-1][0]]
-            if not batches or size > limit:
-                batches.append([])
-                size = alone[index] if shared else len(groups[index]) * longest[index]
-            batches[-1].append(index)
+        batches, start = [], 0
+        while start < len(order):
+            end = start + 1
+            while end < len(order) and size(start, end + 1) <= limit:
+                end += 1
+            if shared and end < len(order):  # a cut repeats the prefix that it falls under, so look for a cheaper one
+                cut = min(range(end, (start + end) // 2, -1), key=saved.__getitem__)
+                end = cut if saved[end] - saved[cut] > limit // 8 else end
+            batches.append(order[start:end])
+            start = end
         return batches
 
     count = -(-len(fill(budget)) // multiple) * multiple

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.json as pa_json
 import pyarrow.parquet as pq
 
 from cgpo_lightning.errors import CGPOError, first_line, require
@@ -65,7 +66,9 @@ def read_summary(path: Path) -> dict[str, Any]:
 def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
     """Every batch has all of COLUMNS, null where absent; `pair`, the row's number from 1; and `built`."""
     count = 0
-    for columns in _parquet_columns(path) if _is_parquet(path) else _row_columns(path):
+    for columns in (_parquet_columns if _is_parquet(path) else _built_columns if _is_built(path) else _row_columns)(
+        path
+    ):
         size = max(map(len, columns.values()))
         batch = pa.record_batch({name: columns.get(name, pa.nulls(size, kind)) for name, kind in COLUMNS.items()})
         batch = batch.append_column("pair", pa.array(np.arange(count + 1, count + size + 1)))
@@ -115,8 +118,27 @@ def _cast(column: pa.Array, name: str, path: Path) -> pa.Array:
         raise CGPOError(_wrong_type(str(path), name)) from None
 
 
-def _row_columns(path: Path) -> Iterator[dict[str, pa.Array]]:
-    rows = read_rows(path)
+def _is_built(path: Path) -> bool:
+    """Whether this is JSONL as `build` writes it, whose types are known."""
+    return path.suffix == ".jsonl" and any(
+        row.original.keys() >= (IDS | BUILT).keys() for row in islice(read_rows(path), 1)
+    )
+
+
+def _built_columns(path: Path) -> Iterator[dict[str, pa.Array]]:
+    """Such a file is mostly numbers, and Arrow parses those several times faster."""
+    parsing = pa_json.ParseOptions(explicit_schema=pa.schema(COLUMNS), unexpected_field_behavior="ignore")
+    done = 0
+    try:
+        for batch in pa_json.open_json(path, pa_json.ReadOptions(block_size=2**23), parsing):
+            yield dict(zip(batch.column_names, batch.columns, strict=True))
+            done += len(batch)
+    except pa.ArrowInvalid:  # the row reader can name the line at fault
+        yield from _row_columns(path, done)
+
+
+def _row_columns(path: Path, start: int = 0) -> Iterator[dict[str, pa.Array]]:
+    rows = islice(read_rows(path), start, None)
     while chunk := list(islice(rows, BATCH_ROWS)):
         yield {name: _column(chunk, name) for name in _wanted(set().union(*chunk))}
 

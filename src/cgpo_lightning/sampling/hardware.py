@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import free_memory
 
-_MOST_SLOTS = {"cpu": 128, "cuda": 512}  # past these, a step's time grows in proportion to its rows
+_MOST_SLOTS = {"cpu": 256, "cuda": 512}  # past these, a step's time grows in proportion to its rows
 
 
 def default_slots(model: LanguageModel, length: int) -> int:

@@ -83,24 +83,43 @@ class BagCache(KVCache):
     """
 
     def write(self, module: nn.Module, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
-        k, v = widened(module, k, v)
+        self._store(module, slots.to(k.device), positions.to(k.device), k, v, {})
+
+    def _store(
+        self,
+        module: nn.Module,
+        slots: Tensor,
+        positions: Tensor,
+        k: Tensor,
+        v: Tensor,
+        places: dict[object, list[Tensor]],
+    ) -> None:
+        """`places` remembers the flat indices, which layers of one shape share."""
+        (k, v), (_, heads, size) = widened(module, k, v), k.shape
         if module not in self.layers:
             self.layers[module] = (
-                k.new_empty(self.slots, k.shape[1], self.length // PAGE, k.shape[2], PAGE),
-                v.new_empty(self.slots, v.shape[1], self.length, v.shape[2]),
+                k.new_empty(self.slots * heads * self.length // PAGE * size, PAGE),
+                v.new_empty(self.slots * heads * self.length, v.shape[2]),
             )
-        keys, values = self.layers[module]
-        slots, positions = slots.to(k.device), positions.to(k.device)
-        keys[slots, :, positions // PAGE, :, positions % PAGE] = k
-        values[slots, :, positions] = v
+        if (kind := (k.shape, k.device)) not in places:
+            rows = (
+                (slots[:, None] * heads + torch.arange(heads, device=k.device)) * self.length + positions[:, None]
+            ).flatten()
+            cells = (rows // PAGE * size * PAGE + rows % PAGE)[:, None] + torch.arange(size, device=k.device) * PAGE
+            places[kind] = [cells, rows]
+        (keys, values), (cells, rows) = self.layers[module], places[kind]
+        keys.put_(cells, k)
+        values.index_copy_(0, rows, v.flatten(0, 1))
 
     def step(self, slots: Tensor, positions: Tensor) -> Attention:
-        plans: dict[tuple[object, ...], _Bags] = {}
+        plans: dict[object, _Bags] = {}
+        places: dict[object, list[Tensor]] = {}
 
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.write(layer.module, slots, positions, k, v)
+            where = slots.to(k.device), positions.to(k.device)
+            self._store(layer.module, *where, k, v, places)
             if (kind := (layer.window, q.shape, k.shape, k.device)) not in plans:
-                plans[kind] = self._plan(slots.to(k.device), positions.to(k.device), layer.window, q, k.shape[1])
+                plans[kind] = self._plan(*where, layer.window, q, k.shape[1])
             bags, (keys, values) = plans[kind], self.layers[layer.module]
             entries = (q.to(keys.dtype) * layer.scale).flatten(0, 1).index_select(0, bags.page_lines).flatten()
             scores = _bag(keys, bags.key_rows, bags.key_offsets, entries).view(*q.shape[:2], -1)
@@ -143,6 +162,5 @@ class BagCache(KVCache):
         )
 
 
-def _bag(store: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
-    table = store.view(-1, store.shape[-1])
+def _bag(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
     return F.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)

@@ -45,10 +45,14 @@ class ShardedCheckpointIO(CheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         path, writers = Path(path), self.writers
+        require(
+            not path.is_dir() or (path / META).exists() or not any(path.iterdir()),
+            f"{path} is a folder with other content, which the checkpoint would replace. Name a new one.",
+        )
         draft, failure = path.with_name(f".{path.name}{PARTIAL}"), None
         try:
             if writers.rank == 0:
-                for stale in path.parent.glob(f".*{PARTIAL}"):
+                for stale in path.parent.glob(f".*.ckpt{PARTIAL}"):
                     remove(stale)
             writers.gather(None)
             with _one_process_is_meant():

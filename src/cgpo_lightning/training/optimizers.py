@@ -59,11 +59,11 @@ def clip_gradients(weights: Weights, limit: float | None, *, by_value: bool) -> 
     return norm
 
 
-def default_token_budget(weights: Weights, options: ModelOptions) -> int:
+def default_token_budget(weights: Weights, options: ModelOptions, *, grouped: bool) -> int:
     """On a GPU, the largest power of two whose activations fit beside the gradients and the optimizer's state."""
     model = weights.model
     if model.placement.device.type != "cuda":
-        return 1024  # larger ones are no faster on a CPU
+        return 2048 if grouped else 1024  # on a CPU, more helps only to keep a problem's samples together
     shards = [local(w) for w in weights.trainable.values()]
     to_come = sum(w.numel() * (w.element_size() + (8 if options.optimizer == "adamw" else 2.1)) for w in shards)
     room = 0.8 * (free_memory(model.placement.device) - to_come) - 2**31
