@@ -1,7 +1,6 @@
 # SmolLM2-135M on the built-in arithmetic problems: a few minutes on 2 CPU cores.
 model:
   policy: HuggingFaceTB/SmolLM2-135M-Instruct
-  beta: 0.5
   learning_rate: 1.0e-5
 data:
   problems: arithmetic:128

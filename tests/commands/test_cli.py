@@ -65,6 +65,8 @@ def test_validate_without_a_checkpoint_scores_the_starting_model(llama, capsys):
         ("--config=missing.yaml", "missing.yaml: no such config"),
         ("--config=typo.yaml", "betta"),
         ("--config=broken.yaml", "broken.yaml"),
+        ("--config=blank.yaml", "blank.yaml sets nothing"),
+        ("--data.samples=blank.jsonl", "blank.jsonl has no rows"),
         ("--ckpt_path=nowhere", "nowhere is not a checkpoint"),
     ],
 )
@@ -72,6 +74,8 @@ def test_bad_input_gets_one_clear_line_before_weights_load(llama, capsys, monkey
     tiny.write_jsonl("other.jsonl", [{"text": "a"}])
     tiny.write_jsonl("empty.jsonl", [{"question": "a"}, {"question": " "}])
     tiny.write_jsonl("ids.jsonl", [{"prefix_ids": [1], "chosen_ids": [tiny.VOCABULARY], "rejected_ids": [2]}])
+    Path("blank.yaml").touch()
+    Path("blank.jsonl").touch()
     Path("typo.yaml").write_text("model: {betta: 1}")
     Path("broken.yaml").write_text("model:\n\tbeta: 1")
     monkeypatch.setattr(ModelSource, "load", lambda *_, **__: pytest.fail("weights were loaded"))

@@ -53,7 +53,9 @@ def _find(name: str) -> str:
     path = shipped if shipped.is_file() and not path.is_file() else path
     try:
         if path.is_file():
-            yaml.compose(path.read_text(encoding="utf-8"))
+            require(
+                yaml.compose(path.read_text(encoding="utf-8")), f"{name} sets nothing. Add options, or leave it out."
+            )
     except yaml.YAMLError as error:
         raise CGPOError(
             f"{name} is not valid YAML ({error}). Indent with spaces, and quote text with a colon."

@@ -51,6 +51,7 @@ def read_prompts(options: DataOptions, policy: Policy, summary: Summary, held_ou
             summary.drop("with an empty response")
         else:
             prompts.append(Prompt(problem, ids, occurrence, sample, response))
+    require(seen, f"{options.samples} has no rows. It needs at least one question with its response.")
     require_pairs(len(prompts), summary)
     return prompts
 
@@ -61,6 +62,8 @@ def read_ids(row: Row, column: str, policy: Policy) -> list[int]:
         ids = json.loads(ids) if isinstance(ids, str) else ids  # as a CSV holds a list
     except ValueError:
         ids = None
+    if isinstance(ids, list) and float in map(type, ids):  # as pandas can write them
+        ids = [int(i) if isinstance(i, float) and i.is_integer() else i for i in ids]
     if not isinstance(ids, list) or set(map(type, ids)) - {int}:
         raise CGPOError(f"{row.where}: `{column}` must be a list of whole numbers, such as [1, 2, 3].")
     policy.check_ids(ids, f"{row.where}, `{column}`")
