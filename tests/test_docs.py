@@ -3,7 +3,9 @@
 import glob
 import re
 import shlex
+import shutil
 import sys
+import sysconfig
 import zlib
 from pathlib import Path
 
@@ -56,6 +58,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.skipif(
+    not (shutil.which("g++") and Path(sysconfig.get_config_h_filename()).with_name("Python.h").exists()),
+    reason="torch.compile on a CPU needs g++ and Python's headers",
+)
 def test_the_gpu_check_passes_at_toy_size_and_names_what_it_skipped():
     output = tiny.finish(tiny.start(ROOT / "tools/gpu_check.py", "--device=cpu"))
     assert set(re.findall(r"(?m)^skipped (.*?)  ", output)) == {

@@ -90,3 +90,5 @@ fit(
 
 if os.environ["RANK"] == "0":
     torch.save(results, Path("results.pt"))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()

@@ -134,6 +134,7 @@ def test_full_branches_are_whole_responses_off_the_same_forks(llama):
             short, long = step["prefix_ids"] + step[side], full["prefix_ids"] + full[side]
             assert long[: len(short)] == short
             assert long[-1] in tiny.STOP_IDS or len(full[side]) == 24
+    assert CGPODataModule(llama, pairs="pairs.jsonl", branches="full").build("again.jsonl").dropped == {}
 
 
 @pytest.mark.parametrize("problems", [None, "problems.jsonl"])

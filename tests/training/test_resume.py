@@ -60,6 +60,15 @@ def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
     )
 
 
+def test_lightnings_checkpoint_callback_can_keep_the_most_accurate_step(llama, monkeypatch):
+    scores = iter([0.1, 0.2, 0.9, 0.3])
+    monkeypatch.setattr("cgpo_lightning.training.accuracy.measure", lambda *_: next(scores, 0.3))
+    best = ModelCheckpoint(monitor="val/accuracy", mode="max", filename="best-{step}")
+    data = {"validation_problems": "arithmetic:2"}
+    module = tiny.fit(llama, PAIRS, None, data, max_epochs=3, callbacks=[best], enable_checkpointing=True)
+    assert [path.name for path in module.data.run.checkpoints.iterdir()] == ["best-step=2.ckpt"]
+
+
 def test_a_checkpoint_never_replaces_a_folder_of_other_things(llama):
     with pytest.raises(CGPOError, match="other content"):
         tiny.fit(llama, PAIRS, max_steps=1).trainer.save_checkpoint("runs")

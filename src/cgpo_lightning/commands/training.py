@@ -168,9 +168,8 @@ class Command(LightningCLI):
                 return None
         state = checkpoints.read_meta(path)["cgpo"]
         name = self.model.source.name  # a hub model may have had commits since, so the run's own is taken
-        self.model.source = self.datamodule.source = ModelSource(
-            name, state["revision"] if name == state["policy"] else None
-        )
+        revision = state["revision"] if name == state["policy"] else None
+        self.model.source = self.datamodule.source = ModelSource(name, revision=revision)
         options = self.model.training_options(self.trainer, self.datamodule)
         checkpoints.require_same_options(state["options"], options, path, training=self.verb == "fit")
         self.datamodule.run_dir = str(run_of(path, state))

@@ -42,8 +42,9 @@ def _read(build: Build) -> Iterator[Pair]:
     options, policy, empty = build.options, build.policy, True
     assert options.pairs
     for row in read_rows(options.pairs):
+        built_whole = options.branches == "full" and len(row.get("prefix_ids") or ()) == row.get("prompt_length")
         require(
-            options.branches == "step" or _STEPS in row,
+            options.branches == "step" or _STEPS in row or built_whole,
             f"{row.where}: data.branches={options.branches} needs Step-DPO's columns ({_STEPS}), or data.problems.",
         )
         as_ids = any(row.get(f"{part}_ids") is not None for part in PARTS)

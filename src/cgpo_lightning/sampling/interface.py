@@ -41,6 +41,9 @@ class Completion:
 
 
 class Sampler(Protocol):
+    slots_used: int
+    """How many sequences the last call was allowed to decode at once."""
+
     def sample(
         self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object] = int
     ) -> list[Completion]:

@@ -16,10 +16,10 @@ from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.templates import Prompter
 from cgpo_lightning.sampling.decode import DecodeLoop
 from cgpo_lightning.sampling.generate import GenerateLoop
-from cgpo_lightning.sampling.interface import Completion, Decoding, Request
+from cgpo_lightning.sampling.interface import Completion, Decoding, Request, Sampler
 
 
-def make_sampler(model: LanguageModel, slots: int | None = None, *, graphs: bool = True) -> DecodeLoop | GenerateLoop:
+def make_sampler(model: LanguageModel, slots: int | None = None, *, graphs: bool = True) -> Sampler:
     config = model.model.config.get_text_config()
     if not model.on_tree or (model.kernel != BLOCKED and getattr(config, "attn_logit_softcapping", None)):
         return GenerateLoop(model, slots)  # the flash kernel that decodes has no soft-cap
@@ -74,7 +74,7 @@ class Policy:
         return LanguageModel(weights, self.placement).requires_grad_(False).choose_path()
 
     @cached_property
-    def sampler(self) -> DecodeLoop | GenerateLoop:
+    def sampler(self) -> Sampler:
         return make_sampler(self.model, self.slots)
 
     def sample(
