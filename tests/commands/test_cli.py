@@ -181,3 +181,10 @@ def test_a_resumed_run_continues_its_wandb_run(llama):
     [run] = Path("runs").iterdir()
     ids = [record.run.run_id for record in wandb_records(run) if record.run.run_id]
     assert len(ids) >= 2 and len(set(ids)) == 1
+
+
+@pytest.mark.parametrize("options", [[], ["--config=paper/metamath-llama-8b"]])
+def test_a_missing_policy_is_asked_for(options, capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", *options])
+    assert "Add --model.policy" in capsys.readouterr().err

@@ -1,10 +1,12 @@
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import flash_stand_in
 import pytest
 import tiny
 import torch
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cgpo_lightning.errors import CGPOError
@@ -114,3 +116,14 @@ def test_a_model_that_is_not_there_is_explained():
         _ = ModelSource("nobody/nothing").config
     with pytest.raises(CGPOError, match="no such folder"):
         _ = ModelSource("./no/such/folder").config
+
+
+@pytest.mark.parametrize(("kind", "remedy"), [(GatedRepoError, "it is gated"), (RepositoryNotFoundError, "spelling")])
+def test_a_gated_or_misspelt_hub_model_gets_its_remedy(monkeypatch, kind, remedy):
+    def refuse(*_, **__):
+        raise kind("refused", response=MagicMock())
+
+    monkeypatch.setattr("transformers.utils.hub._get_cache_file_to_return", lambda *_, **__: None)
+    monkeypatch.setattr("huggingface_hub.file_download._hf_hub_download_to_cache_dir", refuse)
+    with pytest.raises(CGPOError, match=remedy):
+        _ = ModelSource("owner/name").config

@@ -23,6 +23,10 @@ def one_line_errors(verb: str) -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
+        require(
+            not re.search(r"model\.policy.*(required|value: None)", str(error), re.DOTALL),
+            "model.policy is not set. Add --model.policy with a hub id or a folder.",
+        )
         message = re.sub(r"\s+", " ", str(error))[:600].rstrip(". ")
         raise CGPOError(f"{message}. `cgpo {verb} --help` lists the options.") from None
     except ValueError as error:  # the parser wraps what a constructor raises

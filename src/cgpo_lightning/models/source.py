@@ -161,7 +161,7 @@ def _cause(error: Exception) -> str:
     if "gated" in text:
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "couldn't connect" in text or "offline" in text:
-        return "it is not in the local cache and the hub is out of reach. Connect, or name a local folder."
+        return "it is not cached, and the hub is out of reach or refused. Check the name and network, or name a folder."
     if isinstance(error, HFValidationError) or "valid model identifier" in text or "Repo id" in text:
         return "there is no such folder or hub model. Check the spelling; for a private one, run `hf auth login`."
     return f"{first_line(error)} Check the name and the model's files."
