@@ -6,7 +6,6 @@ Scores exist for one block only, and the backward pass computes them again. The 
 `torch.compile` does not look inside.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,13 +68,15 @@ class _Block:
         return scores.softmax(-1), slope
 
 
-def _blocks(table: Tensor, masks: Tensor, group: int) -> Iterator[_Block]:
-    numbers, start, used = iter(table.tolist()), 0, 0
+def _blocks(table: Tensor, masks: Tensor, group: int) -> list[_Block]:
+    """Last to first: scores then shrink from block to block, and each fits into what the one before freed."""
+    numbers, start, used, blocks = iter(table.tolist()), 0, 0, []
     for rows in numbers:
         columns, runs = next(numbers), [slice(next(numbers), next(numbers)) for _ in range(next(numbers))]
         mask = masks[used : used + rows * columns].view(rows, 1, columns)
-        yield _Block(slice(start * group, (start + rows) * group), runs, mask)
+        blocks.append(_Block(slice(start * group, (start + rows) * group), runs, mask))
         start, used = start + rows, used + rows * columns
+    return blocks[::-1]
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:  # (T, H * G, D) -> (H, (T + slack) * G, D)
@@ -103,7 +104,7 @@ def blocked_attention(
         torch.bmm(block.weights(queries[:, block.rows], block.keys(keys), softcap)[0], block.keys(values))
         for block in _blocks(table, masks, q.shape[1] // heads)
     ]
-    return _by_token(torch.cat(mixed, 1), q)
+    return _by_token(torch.cat(mixed[::-1], 1), q)
 
 
 @torch.library.custom_op("cgpo::blocked_attention_backward", mutates_args=())
@@ -123,7 +124,7 @@ def _gradients(
         block.add_to(grad_v, torch.bmm(weights.mT, upstream))
         block.add_to(grad_k, torch.bmm(grad_scores.mT, own))
         grad_q.append(torch.bmm(grad_scores, seen))
-    return _by_token(torch.cat(grad_q, 1).mul_(scale), q), _by_token(grad_k, k), _by_token(grad_v, v)
+    return _by_token(torch.cat(grad_q[::-1], 1).mul_(scale), q), _by_token(grad_k, k), _by_token(grad_v, v)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
