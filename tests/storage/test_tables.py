@@ -55,7 +55,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
         ("a.jsonl", b'{"question": "a"}\n{"question": \n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"question": "a", "answer": [1]}\n', "holds a list"),
         ("a.jsonl", b'{"question": "a\\ud800"}\n', "line 1"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:40], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:40], "cannot be read"),
         ("a.parquet", b"text", "cannot be read"),
         ("a.xlsx", b"PK", "unknown file type"),
     ],
