@@ -191,7 +191,7 @@ class Gradients(Callback):
         self.steps = []
 
     def on_before_optimizer_step(self, trainer, module: LightningModule, optimizer):
-        self.steps.append(whole({name: weight.grad for name, weight in module.weights.trainable.items()}))
+        self.steps.append(whole(module.weights.gradients))
 
 
 def make_trainer(**options):

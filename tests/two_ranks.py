@@ -25,7 +25,7 @@ def fit(name, strategy, folder, pairs, model=None, data=None, callbacks=(), **tr
     module = tiny.fit(folder, pairs, {"token_budget": 50} | (model or {}), data, **trainer)
     results[name] = {
         "gradients": seen.steps,
-        "weights": tiny.whole(module.weights.trainable),
+        "weights": tiny.whole(module.weights.values()),
         "run": module.data.run.folder,
         "reference": module.data.store.reference,
         "inv_freq": module.policy.model.model.rotary_emb.inv_freq,

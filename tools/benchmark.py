@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from transformers import AutoConfig
-from workloads import make_pairs, save_random_model
+from workloads import make_pairs
 
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.storage.tables import write_jsonl
@@ -26,22 +26,21 @@ TRAINING = {  # workload, pairs on a CPU and on a GPU, whether a problem's sampl
     "reasoning": ("reasoning", 8, 16, False, ["plain"]),
 }
 PEER_SIZES = {  # the batch sizes to try, of which the best counts
-    "cpu": {"plain": [1, 2], "trl": [1], "generate": [32]},
+    "cpu": {"plain": [1, 2], "trl": [1, 2], "generate": [32]},
     "cuda": {"plain": [2, 8], "trl": [4, 16], "generate": [64, 256]},
 }
 
 
-def run_side(name, **options):
-    """What a function of sides.py returns, or None if it runs out of memory."""
-    command, start = (
-        [sys.executable, Path(__file__).with_name("sides.py"), name, json.dumps(options)],
-        time.perf_counter(),
-    )
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if "out of memory" in done.stderr:
-        return None
-    if done.returncode:
+def run_side(name, *, needed=True, **options):
+    """What a function of sides.py returns. One that is not `needed` may fail, for lack of memory say, and gives None."""
+    command = [sys.executable, Path(__file__).with_name("sides.py"), name, json.dumps(options)]
+    start, done = time.perf_counter(), subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode and needed:
         sys.exit(done.stderr)
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2][:200] if done.returncode > 0 else "killed"
+        print(f"{options.get('side', name)} failed in batches of {options['size']}: {reason}", file=sys.stderr)
+        return None
     return json.loads(done.stdout.splitlines()[-1]) | {"wall": time.perf_counter() - start, "size": options.get("size")}
 
 
@@ -50,8 +49,8 @@ class Bench:
         self.options, self.scratch, self.device = options, Path(scratch), options.device
         self.sizes = PEER_SIZES[self.device] | json.loads(options.peer_sizes)
         self.model = options.model or "HuggingFaceTB/SmolLM2-135M-Instruct"
-        if options.shape:
-            self.model = save_random_model(self.scratch / "model", options.shape, self.device)
+        if options.shape:  # in a process of its own, or this one would keep a part of the GPU
+            self.model = self.side("random_model", folder=str(self.scratch / "model"), shape=options.shape)["folder"]
         self.config, self.limit, self.rates = AutoConfig.from_pretrained(self.model), self.side("matrix_rate"), {}
         print(f"bf16 products: {self.limit['flops'] / 1e12:.2f} TFLOP/s. Memory: {self.limit['bytes'] / 1e9:.0f} GB/s.")
 
@@ -59,9 +58,10 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.scratch) as scratch:
             return run_side(name, model=self.model, device=self.device, scratch=scratch, **options)
 
-    def best(self, name, peer, seconds, sizes=None, **options):
-        runs = [self.side(name, size=size, **options) for size in sizes or self.sizes[peer]]
-        return min(filter(None, runs), key=seconds, default=None)
+    def peer_runs(self, name, peer, seconds, sizes=None, **options):
+        """At each batch size that works, the fastest first."""
+        runs = [self.side(name, needed=False, size=size, **options) for size in sizes or self.sizes[peer]]
+        return sorted(filter(None, runs), key=seconds)
 
     def verb(self, verb, *arguments, cache=None):
         with tempfile.TemporaryDirectory(dir=self.scratch) as fresh:
@@ -78,58 +78,75 @@ class Bench:
         return 6 * (tokens * block * c.num_hidden_layers + scored * c.hidden_size * c.vocab_size)
 
     def train(self):
-        def seconds(run):
-            return run["step"] + run["reference"] / EPOCHS
-
         print("\n| workload | side | pairs/s | ours is faster by | its matrix work ÷ ours | peak GiB | notes |")
         print("|---|---|---|---|---|---|---|")
         for name in self.options.workloads:
-            workload, on_cpu, on_gpu, grouped, peers = TRAINING[name]
-            count = self.options.pairs or (on_cpu if self.device == "cpu" else on_gpu)
-            common = {"workload": workload, "pairs": count, "grouped": grouped}
-            pairs = list(make_pairs(workload, count, self.config.vocab_size, grouped))
-            ours = {"ours": self.side("train", side="ours", size=0, options=self.model_options(), **common)}
-            if self.options.compile and name == "maths":
-                ours["ours, compiled"] = self.side("train", side="ours", size=0, options={"compile": True}, **common)
-            work = self.matrix_work(ours["ours"]["tokens"], pairs)
-            for side, run in ours.items():
-                share = work / run["step"] / self.limit["flops"]
-                notes = f"{run['tokens'] / run['step']:,.0f} tree tokens/s, {share:.0%} of the matrix rate"
-                notes += f", {run['compile']:.0f} s to compile" if "compile" in run else ""
-                print(
-                    f"| {name} | {side} | {count / seconds(run):.3g} | | | {run['memory']:.1f} | {notes} |", flush=True
+            for cells in self.training_rows(name):
+                print("|", " | ".join([name, *cells]), "|", flush=True)
+
+    def training_rows(self, name):
+        """Ours runs before the peers and again after them, so that a drift in the machine's speed favours neither."""
+        workload, on_cpu, on_gpu, grouped, peers = TRAINING[name]
+        count = self.options.pairs or (on_cpu if self.device == "cpu" else on_gpu)
+        common = {"workload": workload, "pairs": count, "grouped": grouped}
+        sizes = None if workload == "maths" else [1] if self.device == "cpu" else [1, 2]
+
+        def seconds(run):
+            return run["step"] + run["reference"] / EPOCHS
+
+        def ours(**options):
+            return self.side("train", side="ours", size=0, options=self.model_options() | options, **common)
+
+        first, small = ours(), {"small": self.large}
+        theirs = {
+            peer: self.peer_runs("train", peer, seconds, sizes, side=peer, options=small, **common) for peer in peers
+        }
+        last = ours()
+        mean = first | {key: (first[key] + last[key]) / 2 for key in ("step", "reference", "memory")}
+        self.rates[name] = count / seconds(mean)
+        variants = json.loads(self.options.variants) if name == "maths" else []
+        pairs = list(make_pairs(workload, count, self.config.vocab_size, grouped))
+        for side, run in {"ours": mean, **{f"ours, {json.dumps(o)}": ours(**o) for o in variants}}.items():
+            share = self.matrix_work(run["tokens"], pairs) / run["step"] / self.limit["flops"]
+            notes = f"{run['tokens'] / run['step']:,.0f} tree tokens/s, {share:.0%} of the matrix rate"
+            notes += f", {run['compile']:.0f} s to compile" if "compile" in run else ""
+            yield side, f"{count / seconds(run):.3g}", "", "", f"{run['memory']:.2f}", notes
+        unshared = sum(2 * len(p["prefix_ids"]) + len(p["chosen_ids"] + p["rejected_ids"]) - 2 for p in pairs)
+        work = self.matrix_work(unshared, pairs) / self.matrix_work(mean["tokens"], pairs)
+        for peer, runs in theirs.items():
+            for run in runs:
+                ratios = f"{seconds(run) / seconds(mean):.2f}x", f"{work:.2f}x"
+                yield (
+                    peer,
+                    f"{count / seconds(run):.3g}",
+                    *ratios,
+                    f"{run['memory']:.2f}",
+                    f"{run['size']} a micro-batch",
                 )
-            self.rates[name] = count / seconds(ours["ours"])
-            unshared = sum(2 * len(p["prefix_ids"]) + len(p["chosen_ids"] + p["rejected_ids"]) - 2 for p in pairs)
-            for peer in peers:
-                sizes = None if workload == "maths" else [1] if self.device == "cpu" else [1, 2]
-                if run := self.best("train", peer, seconds, sizes, side=peer, options=self.peer_options(), **common):
-                    ratios = seconds(run) / seconds(ours["ours"]), self.matrix_work(unshared, pairs) / work
-                    cells = f"{count / seconds(run):.3g} | {ratios[0]:.2f}x | {ratios[1]:.2f}x | {run['memory']:.1f}"
-                    print(f"| {name} | {peer} | {cells} | {run['size']} a micro-batch |", flush=True)
-                else:
-                    print(f"| {name} | {peer} | out of memory | | | | |", flush=True)
+
+    @property
+    def large(self):
+        """Too large for fp32 AdamW on one 80 GB card, so that all sides train bf16 weights with 8-bit state."""
+        return self.matrix_work(1, []) / 6 > 4e9
 
     def model_options(self):
-        return {"optimizer": "adamw_8bit_stochastic"} if self.options.shape == "7b" else {}
-
-    def peer_options(self):
-        return {"small": self.options.shape == "7b"}
+        return {"optimizer": "adamw_8bit_stochastic"} if self.large else {}
 
     def fit(self):
         """Through the command line, with a warm cache."""
         write_jsonl(pairs := self.scratch / "pairs.jsonl", make_pairs("maths", 32, self.config.vocab_size))
         options = [f"--model.policy={self.model}", f"--data.pairs={pairs}", "--trainer.enable_checkpointing=false"]
         options += [f"--model.{name}={value}" for name, value in self.model_options().items()]
-        options += ["--trainer.max_steps=1", f"--trainer.default_root_dir={self.scratch / 'runs'}"]
-        for _ in ("cold", "warm"):
-            began, run = time.time(), self.verb("fit", *options, cache=self.scratch / "warm")
-        [rate] = run["pairs_per_second"]
-        print(
-            f"\n`cgpo fit`, warm cache: the first step starts after {run['last_step_at'] - 32 / rate - began:.1f} s, ",
-            end="",
-        )
-        print(f"and runs at {rate:.3g} pairs/s.", flush=True)
+        options += [f"--trainer.default_root_dir={self.scratch / 'runs'}"]
+        for steps in (1, 3):
+            began, run = (
+                time.time(),
+                self.verb("fit", *options, f"--trainer.max_steps={steps}", cache=self.scratch / "warm"),
+            )
+        rates = run["pairs_per_second"]
+        start = run["last_step_at"] - sum(32 / rate for rate in rates) - began
+        print(f"\n`cgpo fit`, warm cache: the first step starts after {start:.1f} s.", end=" ")
+        print(f"Its steps run at {', '.join(f'{rate:.3g}' for rate in rates)} pairs/s.", flush=True)
 
     def problems(self, count):
         rows = islice(read_benchmark(self.options.problems), count)
@@ -143,28 +160,32 @@ class Bench:
         problems = self.problems(count)
         options = [f"--model.policy={self.model}", f"--data.problems={problems}", f"--data.max_new_tokens={length}"]
         ours = self.verb("build", *options, "--data.reward=LogitsReward", f"--output={self.scratch / 'built.jsonl'}")
-        peer = self.best("build", "generate", lambda run: run["wall"], problems=problems, max_new_tokens=length)
-        versus(f"`cgpo build`, {count} problems, whole process", ours["wall"], peer["wall"], peer["size"])
+        peers = self.peer_runs("build", "generate", lambda run: run["wall"], problems=problems, max_new_tokens=length)
+        versus(f"`cgpo build`, {count} problems, whole process", ours, peers, "wall")
 
     def evaluate(self):
         problems, length = self.problems(200), self.options.max_new_tokens
         options = [f"--model={self.model}", f"--benchmark={problems}", f"--max_new_tokens={length}"]
         ours = self.verb("evaluate", *options, f"--output={self.scratch / 'results.jsonl'}")
-        peer = self.best("evaluate", "generate", lambda run: run["wall"], problems=problems, max_new_tokens=length)
-        versus("`cgpo evaluate`, 200 problems, whole process", ours["wall"], peer["wall"], peer["size"])
+        peers = self.peer_runs(
+            "evaluate", "generate", lambda run: run["wall"], problems=problems, max_new_tokens=length
+        )
+        versus("`cgpo evaluate`, 200 problems, whole process", ours, peers, "wall")
 
     def reward(self):
         count = 32 if self.device == "cpu" else 256
-        ours, peer = (self.side("reward", side=side, count=count)["seconds"] for side in ("ours", "plain"))
-        versus(f"Scoring 8 candidates at {count} forks", ours, peer, 8)
-        self.rates["reward"] = count / ours
+        ours, peer = (self.side("reward", side=side, count=count, size=8) for side in ("ours", "plain"))
+        versus(f"Scoring 8 candidates at {count} forks", ours, [peer], "seconds")
+        self.rates["reward"] = count / ours["seconds"]
 
     def decode(self):
         count = 128 if self.device == "cpu" else 1024
         ours = self.side("decode", side="ours", count=count, size=0)
-        peer = self.best("decode", "generate", lambda run: run["seconds"], side="generate", count=count)
-        versus(f"Decoding {ours['tokens']:,} tokens", ours["seconds"], peer["seconds"], peer["size"])
-        print(f"Ours reads memory at {ours['bytes'] / ours['seconds'] / self.limit['bytes']:.0%} of the measured rate.")
+        peers = self.peer_runs("decode", "generate", lambda run: run["seconds"], side="generate", count=count)
+        versus(f"Decoding {ours['tokens']:,} tokens", ours, peers, "seconds")
+        rows = 4 if self.device == "cpu" else 32
+        share = self.side("decode_bandwidth", rows=rows)["bytes"] / self.limit["bytes"]
+        print(f"Steady steps of {rows} sequences read memory at {share:.0%} of the measured rate.")
         self.rates["decode"] = ours["tokens"] / ours["seconds"]
 
     def project(self):
@@ -173,8 +194,9 @@ class Bench:
             print(f"\nThe paper's job with this model as policy and reward, projected: {seconds / 60:.0f} minutes.")
 
 
-def versus(what, ours, peer, size):
-    print(f"\n{what}: ours {ours:.1f} s, the peer {peer:.1f} s in batches of {size}, {peer / ours:.2f}x.", flush=True)
+def versus(what, ours, peers, key):
+    theirs = [f"{run[key]:.1f} s in batches of {run['size']} ({run[key] / ours[key]:.2f}x)" for run in peers]
+    print(f"\n{what}: ours {ours[key]:.1f} s; the peer {', '.join(theirs) or 'failed'}.", flush=True)
 
 
 def main():
@@ -186,7 +208,7 @@ def main():
     parser.add_argument("--model", help="a hub id or folder; by default SmolLM2-135M-Instruct")
     parser.add_argument("--shape", choices=["7b", "small", "toy"], help="random weights of this shape instead")
     parser.add_argument("--pairs", type=int, help="pairs in the timed step")
-    parser.add_argument("--compile", action="store_true", help="add a row with model.compile=true")
+    parser.add_argument("--variants", default="[]", help='more rows of ours on maths, such as [{"compile": true}]')
     parser.add_argument("--problems", default="gsm8k", help="a benchmark or file, for build and evaluate")
     parser.add_argument("--build_problems", type=int, default=128)
     parser.add_argument("--max_new_tokens", type=int, default=256)

@@ -90,8 +90,8 @@ class Check:
         actual = weights.model(weights.model.continuations(prefixes, branches))
         (actual.sum() + expected.sum()).backward()
         within((actual - expected).abs().mean().item(), 1e-3 if exact else 0.05, "log-probability error")
-        error = relative_error(weights.gradients, [weight.grad for weight in plain.parameters()])
-        weights.refresh()
+        error = relative_error(weights.gradients.values(), [weight.grad for weight in plain.parameters()])
+        weights.zero_gradients(weights.trainable)
         return within(error, 1e-3 if exact else 0.1, "gradient error")
 
     def attention(self, kernel, dtype):

@@ -39,7 +39,7 @@ def trainable(folder, device, small):
 def plain_loop(folder, steps, size, device, small):
     """Eager, autocast, two padded sequences a pair, sorted by length, a cached reference, the head on branches only.
 
-    The first step is a warm-up. Returns the seconds of the other steps, and of the reference pass over them.
+    All steps but the last are a warm-up. Returns its seconds, and those of the reference pass over it.
     """
     model, optimizer = trainable(folder, device, small)
 
@@ -59,7 +59,7 @@ def plain_loop(folder, steps, size, device, small):
         with torch.no_grad(), torch.autocast(device, torch.bfloat16):
             references.append([margins(batch) for batch in step])
         marks.append(now(device))
-    reference_seconds, marks = marks[-1] - marks[0], []
+    reference_seconds, marks = marks[-1] - marks[-2], []
     for pairs, step, scores in zip(steps, batches, references, strict=True):
         for batch, reference in zip(step, scores, strict=True):
             with torch.autocast(device, torch.bfloat16):
@@ -69,16 +69,16 @@ def plain_loop(folder, steps, size, device, small):
         optimizer.step()
         optimizer.zero_grad()
         marks.append(now(device))
-    return marks[-1] - marks[0], reference_seconds
+    return marks[-1] - marks[-2], reference_seconds
 
 
-def trl_trainer(folder, pairs, size, device, scratch, small):
-    """TRL's DPOTrainer on token ids, for one step. Returns its seconds, and those of the reference pass."""
+def trl_trainer(folder, steps, size, device, scratch, small):
+    """TRL's DPOTrainer on token ids. Takes and returns what `plain_loop` does."""
     from datasets import Dataset
     from transformers import AutoTokenizer
     from trl import DPOConfig, DPOTrainer
 
-    marks, reference_seconds = [], []
+    (*warm_up, pairs), marks, reference_seconds = steps, [], []
 
     class Tokenized(DPOTrainer):
         def _prepare_dataset(self, dataset, *_, **__):
@@ -112,9 +112,13 @@ def trl_trainer(folder, pairs, size, device, scratch, small):
         "report_to": "none",
     }
     model, optimizer = trainable(folder, device, small)
-    model(torch.arange(64, device=device)[None]).logits.sum().mul(0).backward()  # a warm-up, which makes Adam's state
-    optimizer.step()
-    optimizer.zero_grad()
+    for step in warm_up:  # outside the trainer, whose sampler would mix these pairs with the timed ones
+        for pair in step:
+            with torch.autocast(device, torch.bfloat16):
+                loss = model(torch.tensor([pair["prefix_ids"]], device=device), use_cache=False).logits.sum().mul(0)
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
     Tokenized(
         model,
         args=DPOConfig(scratch, beta=BETA, **config),
@@ -162,15 +166,17 @@ class Generator:
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         hooks = {"logits_processor": [keep_logits], "stopping_criteria": [stop]}
         new = self.model.generate(ids, attention_mask=mask.long(), max_new_tokens=max(limits), **sampling, **hooks)
-        for row, tokens in enumerate(new[:, ids.shape[1] :].tolist()):
-            values = [step[row].item() for step in confidences] or [1.0] * len(tokens)
+        new = new[:, ids.shape[1] :]
+        sure = torch.stack(confidences, 1) if temperature else torch.ones(new.shape)
+        best = torch.stack(candidates, 1).cpu() if temperature else new.cpu()
+        for row, (tokens, values) in enumerate(zip(new.tolist(), sure.tolist(), strict=True)):
             ends = [
                 n + (values[n] >= threshold)
                 for n, t in enumerate(tokens)
                 if t in self.stop_ids or values[n] < threshold
             ]
             length = min([*ends, limits[row]])
-            yield tokens[:length], values[:length], [step[row] for step in candidates[:length]]
+            yield tokens[:length], values[:length], best[row, :length]
 
 
 def build_with_generate(generator, prompts, max_new_tokens):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import peers
 import torch
-from workloads import make_pairs
+from workloads import make_pairs, save_random_model
 
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.problems.problem import Problem, read_problems
@@ -17,6 +17,8 @@ from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.sampling.policy import Policy
 from cgpo_lightning.storage.tables import write_jsonl
 from cgpo_lightning.training.run import peak_memory_gib
+
+FORCED = Decoding(stop_ids=frozenset(), temperature=0.7, candidates=32)
 
 
 def make_policy(model, device):
@@ -34,20 +36,27 @@ def matrix_rate(device, **_):
     return {"flops": 2 * size**3 / min(m[2] - m[0] for m in marks), "bytes": 2**30 / min(m[4] - m[2] for m in marks)}
 
 
-def train(side, model, device, workload, pairs, size, scratch, options=None, grouped=False):
-    """Seconds of one step over `pairs` pairs after a warm-up, and of the reference pass over them."""
-    rows = list(make_pairs(workload, pairs, ModelSource(model).vocabulary_size, grouped))
-    warm_up, small = list(make_pairs("maths", 2, 1000, seed=1)), (options or {}).get("small", False)
+def random_model(folder, shape, device, **_):
+    return {"folder": save_random_model(folder, shape, device)}
+
+
+def train(side, model, device, workload, pairs, size, scratch, options, grouped):
+    """Seconds of one step over `pairs` pairs, and of the reference pass over them.
+
+    Two short steps come first. One makes the optimizer's state, and the other the activations beside it.
+    """
+    counts, vocabulary = [max(1, pairs // 8)] * 2 + [pairs], ModelSource(model).vocabulary_size
+    steps = [list(make_pairs(workload, count, vocabulary, grouped, seed=2 - i)) for i, count in enumerate(counts)]
+    if side == "ours":
+        return train_ours(model, device, steps, scratch, options, grouped)
     if side == "plain":
-        step, reference = peers.plain_loop(model, [warm_up, rows], size, device, small)
-    elif side == "trl":
-        step, reference = peers.trl_trainer(model, rows, size, device, scratch, small)
+        step, reference = peers.plain_loop(model, steps, size, device, **options)
     else:
-        return train_ours(model, device, rows, warm_up, scratch, options or {}, grouped)
+        step, reference = peers.trl_trainer(model, steps, size, device, scratch, **options)
     return {"step": step, "reference": reference}
 
 
-def train_ours(model, device, rows, warm_up, scratch, options, grouped):
+def train_ours(model, device, steps, scratch, options, grouped):
     """Through the Python API. Only the order is set here, so that the timed step has the peers' pairs."""
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import LambdaCallback
@@ -55,12 +64,12 @@ def train_ours(model, device, rows, warm_up, scratch, options, grouped):
     from cgpo_lightning import CGPODataModule, CGPOModule
 
     class Order(list):
-        steps_per_epoch = 2
+        steps_per_epoch = len(steps)
 
-    write_jsonl(path := Path(scratch, "pairs.jsonl"), rows + warm_up)
-    marks, module = [], CGPOModule(model, **options)
+    write_jsonl(path := Path(scratch, "pairs.jsonl"), (pair for step in steps for pair in step))
+    marks, module, ends = [], CGPOModule(model, **options), np.cumsum([len(step) for step in steps])
     data = CGPODataModule(model, pairs=str(path), group_by_problem=grouped, cache_dir=scratch)
-    data.order = Order([len(rows) + np.arange(len(warm_up)), np.arange(len(rows))])
+    data.order = Order(np.split(np.arange(ends[-1]), ends[:-1]))
 
     def mark(*_):
         marks.append(peers.now(device))
@@ -68,15 +77,15 @@ def train_ours(model, device, rows, warm_up, scratch, options, grouped):
     clock = LambdaCallback(on_fit_start=mark, on_train_start=mark, on_train_batch_end=mark)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "default_root_dir": scratch}
     hardware = {"accelerator": device, "devices": 1, "precision": "bf16-mixed"}
-    Trainer(max_steps=2, gradient_clip_val=1.0, callbacks=[clock], **hardware, **quiet).fit(module, datamodule=data)
-    result = {"step": marks[3] - marks[2], "reference": marks[1] - marks[0]}
-    batches = module.pack(data.order[1]).micro_batches
+    Trainer(max_epochs=1, gradient_clip_val=1.0, callbacks=[clock], **hardware, **quiet).fit(module, datamodule=data)
+    share, batches = len(steps[-1]) / ends[-1], module.pack(data.order[-1]).micro_batches
+    result = {"step": marks[-1] - marks[-2], "reference": (marks[1] - marks[0]) * share}
     if module.policy.compiled:  # the reference pass and the warm-up held the compilation
         module.policy.to(device)
         with torch.no_grad():
             start, _ = peers.now(device), [batch.logprobs(module.policy) for batch in batches]
         result["reference"] = peers.now(device) - start
-        result["compile"] = marks[2] - marks[0] - result["reference"]
+        result["compile"] = marks[-1] - marks[0] - (result["step"] + result["reference"]) / share
     return result | {"tokens": sum(batch.reading.packed.input_ids.numel() for batch in batches)}
 
 
@@ -133,15 +142,23 @@ def decode(side, model, device, count, size, **_):
         start = peers.now(device)
         generator(prompts, limits, 0.7)
         return {"seconds": peers.now(device) - start, "tokens": sum(limits)}
-    policy, passes = make_policy(model, device), []
+    sampler = make_policy(model, device).sampler
     requests = [Request(prompt, limit, seed) for seed, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))]
-    sampler, start = policy.sampler, peers.now(device)
-    sampler.sample(requests, Decoding(stop_ids=frozenset(), temperature=0.7, candidates=32), passes.append)
-    seconds, config = peers.now(device) - start, source.config
-    cached = sum(limit * (len(prompt) + limit / 2) for prompt, limit in zip(prompts, limits, strict=True))
-    read = len(passes) * sampler.steps_per_check * 2 * sum(weight.numel() for weight in policy.model.parameters())
-    read += cached * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return {"seconds": seconds, "tokens": sum(limits), "bytes": read}
+    start = peers.now(device)
+    sampler.sample(requests, FORCED)
+    return {"seconds": peers.now(device) - start, "tokens": sum(limits)}
+
+
+def decode_bandwidth(model, device, rows, **_):
+    """Bytes of weights and cache read a second by steady steps of `rows` sequences, few enough for memory to limit."""
+    policy, marks, prompt, length = make_policy(model, device), [], 100, 128
+    sampler, config = policy.sampler, policy.source.config
+    requests = [Request(range(10 + row, 10 + row + prompt), length, row) for row in range(rows)]
+    sampler.sample(requests, FORCED, lambda _: marks.append(peers.now(device)))
+    cache = rows * (prompt + length / 2) * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    unread = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    read = cache + 2 * (sum(weight.numel() for weight in policy.model.parameters()) - unread)
+    return {"bytes": read * sampler.steps_per_check / np.median(np.diff(marks))}
 
 
 @torch.no_grad()
@@ -198,11 +215,6 @@ def cli(arguments, **_):
 
 if __name__ == "__main__":
     name, options = sys.argv[1], json.loads(sys.argv[2])
-    began = time.perf_counter()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which would slow the peers
     found = globals()[name](**options)
-    print(
-        "\n"
-        + json.dumps(
-            found | {"inside": time.perf_counter() - began, "memory": peak_memory_gib(torch.device(options["device"]))}
-        )
-    )
+    print("\n" + json.dumps(found | {"memory": peak_memory_gib(torch.device(options["device"]))}))

@@ -176,7 +176,6 @@ class CGPOModule(LightningModule):
         self._norm = optimizers.clip_gradients(
             self.weights, gradient_clip_val, by_value=gradient_clip_algorithm == "value"
         )
-        self.weights.expose_shards()
         if self.options.stochastic:
             torch.manual_seed(derive_seed(run_seed(), "rounding", self.global_step))
 
@@ -184,7 +183,7 @@ class CGPOModule(LightningModule):
         start, rate = time.perf_counter(), learning_rate(self.global_step, self.total_steps, self.options)
         optimizers.set_learning_rate(optimizer, rate)
         optimizer.step(closure=optimizer_closure)
-        self.weights.refresh()
+        self.weights.finish_step(optimizer.optimizer)
         self._changed = True
         *sums, pairs, tokens, norm = torch.cat([self._totals, self._norm[None]]).tolist()  # the step's one wait
         require(

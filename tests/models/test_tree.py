@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cgpo_lightning.models.batching import split_by_budget
 from cgpo_lightning.models.blocked import blocked_attention, plan_blocks
-from cgpo_lightning.models.tree import pack_rows, pack_tree, split_by_budget
+from cgpo_lightning.models.tree import pack_rows, pack_tree
 
 sequence = st.lists(st.integers(0, 2), min_size=1, max_size=8)
 

@@ -73,4 +73,4 @@ def test_an_export_replaces_nothing_and_needs_the_model_it_came_from(llama, mode
         export(checkpoint, "model", policy=models("qwen2"))
     Path("policy").rename("moved")
     export(checkpoint, "model", policy="moved")
-    assert tiny.relative_error(tiny.named_weights(tiny.plain_model("model")), module.weights.trainable) == 0
+    assert tiny.relative_error(tiny.named_weights(tiny.plain_model("model")), module.weights.values()) == 0

@@ -71,7 +71,7 @@ def test_a_tiny_rate_moves_a_bf16_checkpoint(models):  # fault 11
     folder = models("llama", dtype=torch.bfloat16, initializer_range=0.02)
     module = tiny.fit(folder, PAIRS, {"learning_rate": 5e-7}, max_steps=20, precision="bf16-mixed")
     start, name = tiny.saved_weights(folder), "model.layers.0.mlp.up_proj.weight"
-    assert (module.weights.trainable[name] != start[name]).float().mean() > 0.99
+    assert (module.weights.values()[name] != start[name]).float().mean() > 0.99
     assert {state["exp_avg"].dtype for state in module.trainer.optimizers[0].state.values()} == {torch.float32}
 
 
@@ -110,9 +110,7 @@ def test_activation_checkpointing_reruns_blocks_before_and_after_validation_and_
     module = tiny.fit(llama, PAIRS, {"activation_checkpointing": True}, data, max_epochs=2, callbacks=[counter])
     assert counts == [2, 2] and len(tiny.metric(module, "val/loss")) == 2
     assert (
-        tiny.relative_error(
-            module.weights.trainable, tiny.fit(llama, PAIRS, None, data, max_epochs=2).weights.trainable
-        )
+        tiny.relative_error(module.weights.values(), tiny.fit(llama, PAIRS, None, data, max_epochs=2).weights.values())
         < 1e-7
     )
 

@@ -21,7 +21,7 @@ def test_loss_gradients_and_updates_equal_plain_dpo_at_any_token_budget(models, 
         assert tiny.relative_error(seen.steps[0], gradients[0]) < 1e-5
         assert tiny.relative_error(seen.steps[2], gradients[2]) < 1e-3
         # GPT-2's key bias has no true gradient, and Adam scales its rounding noise up to full steps.
-        assert tiny.relative_error(tiny.whole(module.weights.trainable), weights, start) < (
+        assert tiny.relative_error(tiny.whole(module.weights.values()), weights, start) < (
             3e-2 if kind == "gpt2" else 2e-3
         )
 
@@ -33,7 +33,7 @@ def test_clipping_bounds_the_gradient_and_the_unclipped_norm_is_logged(llama, al
     norm = torch.nn.utils.get_total_norm(gradient.values())
     module = tiny.fit(llama, pairs, max_steps=1, gradient_clip_val=0.01, gradient_clip_algorithm=algorithm)
     state = module.trainer.optimizers[0].state
-    applied = {name: state[weight]["exp_avg"] * 10 for name, weight in module.weights.trainable.items()}
+    applied = {name: state[weight]["exp_avg"] * 10 for name, weight in module.weights.optimized.items()}
     expected = {name: g * 0.01 / norm if algorithm == "norm" else g.clamp(-0.01, 0.01) for name, g in gradient.items()}
     assert tiny.relative_error(applied, expected) < 1e-4
     assert tiny.metric(module, "train/grad_norm") == pytest.approx([norm.item()], rel=1e-4)

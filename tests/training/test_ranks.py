@@ -74,9 +74,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(results, llama, strateg
     seen, checkpoint = tiny.Gradients(), results[f"{strategy}-7"]["run"] / "checkpoints/step-1.ckpt"
     shutil.copy(results["folder"] / "7.jsonl", ".")
     module = tiny.fit(llama, "7.jsonl", max_steps=3, gradient_clip_val=0.05, ckpt_path=checkpoint, callbacks=[seen])
-    assert_equals_one_process(
-        {"gradients": seen.steps, "weights": module.weights.trainable}, llama, PAIRS, first_step=1
-    )
+    assert_equals_one_process({"gradients": seen.steps, "weights": module.weights.values()}, llama, PAIRS, first_step=1)
 
 
 def test_a_sharded_checkpoint_exports_in_one_process_and_stays_tied(results):  # faults 24 and 25

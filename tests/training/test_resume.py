@@ -32,7 +32,7 @@ def test_resuming_from_any_step_ends_as_an_unbroken_run(llama, saver, limits):  
     for path in paths:
         resumed = fit([RunCheckpoint(99)], ckpt_path=path)
         assert tiny.metric(resumed, "train/loss") == losses[int(path.stem[5:]) :]
-        assert tiny.relative_error(resumed.weights.trainable, unbroken.weights.trainable) == 0
+        assert tiny.relative_error(resumed.weights.values(), unbroken.weights.values()) == 0
 
 
 def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
@@ -55,9 +55,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     [left] = Path("runs").glob("*/checkpoints/*")
     resumed, unbroken = (tiny.fit(llama, PAIRS, ckpt_path=path, **options) for path in (left, None))
-    assert (
-        left.name == "step-1.ckpt" and tiny.relative_error(resumed.weights.trainable, unbroken.weights.trainable) == 0
-    )
+    assert left.name == "step-1.ckpt" and tiny.relative_error(resumed.weights.values(), unbroken.weights.values()) == 0
 
 
 def test_lightnings_checkpoint_callback_can_keep_the_most_accurate_step(llama, monkeypatch):

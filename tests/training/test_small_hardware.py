@@ -33,11 +33,11 @@ def test_stochastic_rounding_keeps_the_movement_of_a_tiny_rate(wide):
         )
         start = tiny.saved_weights(wide)
         return torch.cat(
-            [(w.detach().float() - start[n]).flatten() for n, w in module.weights.trainable.items() if w.ndim > 1]
+            [(w.detach().float() - start[n]).flatten() for n, w in module.weights.values().items() if w.ndim > 1]
         ), module
 
     (ideal, _), (rounded, module) = movement("adamw"), movement("adamw_8bit_stochastic")
-    assert module.weights.trainable[UP].dtype == torch.bfloat16 and not module.weights.copies
+    assert module.weights.values()[UP].dtype == torch.bfloat16 and not module.weights.masters
     assert (rounded @ ideal / (ideal @ ideal)).item() == pytest.approx(1, abs=0.1)
 
 
@@ -58,7 +58,7 @@ def test_each_mode_resumes_exactly_and_exports_from_its_checkpoint(wide, options
 
     unbroken = fit()
     folder = unbroken.data.run.checkpoints
-    assert tiny.relative_error(fit(ckpt_path=folder / "step-2.ckpt").weights.trainable, unbroken.weights.trainable) == 0
+    assert tiny.relative_error(fit(ckpt_path=folder / "step-2.ckpt").weights.values(), unbroken.weights.values()) == 0
     assert tiny.metric(unbroken, "train/loss")[-1] < 0.69
     assert all(
         ("lora_" in name) == ("lora_rank" in options) for name in read_weights(folder / "step-4.ckpt", torch.float32)

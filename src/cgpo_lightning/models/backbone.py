@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from cgpo_lightning.errors import first_line
 from cgpo_lightning.log import log
 from cgpo_lightning.models.attention import BLOCKED, IMPLEMENTATION, Attention, BlockedTree, FlashTree, choose_kernel
+from cgpo_lightning.models.batching import split_by_budget
 from cgpo_lightning.models.blocked import plan_blocks
 from cgpo_lightning.models.guards import layer_windows, obstacle, rope_depends_on_length, short_windows
 from cgpo_lightning.models.head import Head
+from cgpo_lightning.models.lean import fuse_norms
 from cgpo_lightning.models.memory import reuse_freed_memory
 from cgpo_lightning.models.source import Placement
-from cgpo_lightning.models.tree import Ids, Packed, joined, pack_rows, pack_tree, split_by_budget
+from cgpo_lightning.models.tree import Ids, Packed, joined, pack_rows, pack_tree
 
 PLAIN = "plain"
 PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
@@ -48,8 +50,11 @@ class Backbone(nn.Module):
             model.set_attn_implementation("eager")  # SDPA has no soft-cap, and older transformers drop it in silence
         self._own_implementation = model.config._attn_implementation
         self.train()
+        fuse_norms(model)
         if placement.device.type == "cpu":
             reuse_freed_memory()
+        else:  # SDPA would prefer cuDNN on recent cards, which plans anew for each length
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode: it is the one switch for every kind of dropout and noise, and gradients still flow."""

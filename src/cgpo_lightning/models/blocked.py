@@ -7,14 +7,15 @@ Scores exist for one block only, and the backward pass computes them again. The 
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _BLOCK = 128
-_SLACK = 2 * _BLOCK  # sizes are rounded up, since oneDNN builds a kernel for each new shape
 
 
 def plan_blocks(ends: np.ndarray, depths: np.ndarray, window: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -23,15 +24,15 @@ def plan_blocks(ends: np.ndarray, depths: np.ndarray, window: int, dtype: torch.
     Token j is an ancestor of token i if j <= i < ends[j]. Leading keys that the whole block sees need no mask.
     """
     size = len(ends)
-    ends, depths = np.r_[ends, np.arange(size, size + _SLACK) + 1], np.pad(depths, (0, _SLACK))
+    ends, depths = np.r_[ends, np.arange(size, size + _BLOCK) + 1], np.pad(depths, (0, _BLOCK))
     table, masks = [], []
-    for start in range(0, size, _BLOCK):
-        queries = np.arange(start, start + min(_BLOCK, size - start + -size % 32))
-        ancestors = np.flatnonzero(ends[:start] > start)
+    # oneDNN builds a kernel for each new shape. So the short block is the first, and the keys are rounded up.
+    for start, stop in pairwise([0, *range(size % _BLOCK or _BLOCK, size + 1, _BLOCK)]):
+        queries, ancestors = np.arange(start, stop), np.flatnonzero(ends[:start] > start)
         if window:
-            ancestors = ancestors[depths[ancestors] > depths[start : min(size, start + _BLOCK)].min() - window]
+            ancestors = ancestors[depths[ancestors] > depths[queries].min() - window]
         width = len(ancestors) + len(queries)
-        keys = np.r_[ancestors, start : start + len(queries) + -width % (32 if width <= 512 else _BLOCK)]
+        keys = np.r_[ancestors, start : stop + -width % (32 if width <= 512 else _BLOCK)]
         seen_by_all = ends[ancestors] > queries[-1]
         if window:
             seen_by_all &= depths[ancestors] > depths[queries].max() - window
@@ -51,6 +52,13 @@ class _Block:
     runs: list[slice]
     mask: Tensor  # (rows, 1, last columns)
 
+    def queries(self, x: Tensor) -> Tensor:  # (H, T, G, D) -> (H, rows * G, D)
+        return x[:, self.rows].contiguous().flatten(1, 2)
+
+    def put(self, total: Tensor, part: Tensor) -> None:
+        """The inverse of `queries`."""
+        total[:, self.rows] = part.unflatten(1, (len(self.mask), -1))
+
     def keys(self, x: Tensor) -> Tensor:  # (H, T, D) -> (H, keys, D)
         return torch.cat([x[:, run] for run in self.runs], 1)
 
@@ -68,29 +76,27 @@ class _Block:
         return scores.softmax(-1), slope
 
 
-def _blocks(table: Tensor, masks: Tensor, group: int) -> list[_Block]:
+def _blocks(table: Tensor, masks: Tensor) -> list[_Block]:
     """Last to first: scores then shrink from block to block, and each fits into what the one before freed."""
     numbers, start, used, blocks = iter(table.tolist()), 0, 0, []
     for rows in numbers:
         columns, runs = next(numbers), [slice(next(numbers), next(numbers)) for _ in range(next(numbers))]
         mask = masks[used : used + rows * columns].view(rows, 1, columns)
-        blocks.append(_Block(slice(start * group, (start + rows) * group), runs, mask))
+        blocks.append(_Block(slice(start, start + rows), runs, mask))
         start, used = start + rows, used + rows * columns
     return blocks[::-1]
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:  # (T, H * G, D) -> (H, (T + slack) * G, D)
-    padded = x.new_empty(heads, len(x) + _SLACK, x.shape[1] // heads, x.shape[2])
-    padded[:, : len(x)] = x.unflatten(1, (heads, -1)).transpose(0, 1)
-    padded[:, len(x) :] = 0
-    return padded.flatten(1, 2)
+def _grouped(x: Tensor, heads: int) -> Tensor:  # (T, H * G, D) -> a view (H, T, G, D)
+    return x.unflatten(1, (heads, -1)).transpose(0, 1)
+
+
+def _by_head(x: Tensor) -> Tensor:  # (T, H, D) -> (H, T + a block of zeros, D)
+    return F.pad(x.transpose(0, 1), (0, 0, 0, _BLOCK)).contiguous()
 
 
 def _by_token(x: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `_by_head`, with `like`'s tokens, heads and dtype."""
-    tokens, group = len(like), like.shape[1] // len(x)
-    out = like.new_empty(tokens, len(x), group, x.shape[2])
-    return out.copy_(x[:, : tokens * group].unflatten(1, (tokens, group)).transpose(0, 1)).flatten(1, 2)
+    return like.new_empty(like.shape).copy_(x[:, : len(like)].transpose(0, 1))
 
 
 @torch.library.custom_op("cgpo::blocked_attention", mutates_args=())
@@ -98,33 +104,31 @@ def blocked_attention(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, masks: Tensor, scale: float, softcap: float
 ) -> Tensor:
     """(T, H * G, D), (T, H, D), (T, H, D) -> (T, H * G, D). A soft-cap of 0 is off."""
-    heads = k.shape[1]
-    queries, keys, values = _by_head(q, heads).mul_(scale), _by_head(k, heads), _by_head(v, heads)
-    mixed = [
-        torch.bmm(block.weights(queries[:, block.rows], block.keys(keys), softcap)[0], block.keys(values))
-        for block in _blocks(table, masks, q.shape[1] // heads)
-    ]
-    return _by_token(torch.cat(mixed[::-1], 1), q)
+    out, keys, values = q.new_empty(*q.shape[:2], v.shape[2]), _by_head(k).mul_(scale), _by_head(v)
+    queries, mixed = _grouped(q, len(keys)), _grouped(out, len(keys))
+    for block in _blocks(table, masks):
+        weights, _ = block.weights(block.queries(queries), block.keys(keys), softcap)
+        block.put(mixed, torch.bmm(weights, block.keys(values)))
+    return out
 
 
 @torch.library.custom_op("cgpo::blocked_attention_backward", mutates_args=())
 def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tensor, masks: Tensor, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    heads = k.shape[1]
-    queries, keys, values, grad = _by_head(q, heads).mul_(scale), *(_by_head(x, heads) for x in (k, v, grad))
+    grad_q, keys, values = q.new_empty(q.shape), _by_head(k).mul_(scale), _by_head(v)
+    queries, grad, grad_queries = (_grouped(x, len(keys)) for x in (q, grad, grad_q))
     grad_k, grad_v = torch.zeros_like(keys, dtype=torch.float32), torch.zeros_like(values, dtype=torch.float32)
-    grad_q = []
-    for block in _blocks(table, masks, q.shape[1] // heads):
-        own, upstream, seen = queries[:, block.rows].contiguous(), grad[:, block.rows].contiguous(), block.keys(keys)
+    for block in _blocks(table, masks):
+        own, upstream, seen = block.queries(queries), block.queries(grad), block.keys(keys)
         weights, slope = block.weights(own, seen, softcap)
         grad_scores = torch._softmax_backward_data(torch.bmm(upstream, block.keys(values).mT), weights, -1, q.dtype)
         if slope is not None:
             grad_scores *= slope
         block.add_to(grad_v, torch.bmm(weights.mT, upstream))
         block.add_to(grad_k, torch.bmm(grad_scores.mT, own))
-        grad_q.append(torch.bmm(grad_scores, seen))
-    return _by_token(torch.cat(grad_q[::-1], 1).mul_(scale), q), _by_token(grad_k, k), _by_token(grad_v, v)
+        block.put(grad_queries, torch.bmm(grad_scores, seen))
+    return grad_q, _by_token(grad_k.mul_(scale), k), _by_token(grad_v, v)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

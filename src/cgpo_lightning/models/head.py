@@ -1,5 +1,6 @@
 """From hidden states to fp32 log-probabilities, without ever holding tokens × vocabulary."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,11 @@ _CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**27}  # a CPU's chunk should stay in 
 
 def _capped(logits: Tensor, softcap: float) -> Tensor:
     return (logits / softcap).tanh() * softcap if softcap else logits
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """PyTorch's `exp` goes through MKL, which on AMD processors takes three times as long as this."""
+    return x.mul_(1 / math.log(2)).exp2_() if x.is_cpu else x.exp_()
 
 
 @dataclass
@@ -35,10 +41,10 @@ class Head:
     def logprobs(self, states: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:  # (N, E), (N,) -> (N,)
         if self.linear is None:
             return -F.cross_entropy(states.float() / temperature, targets.to(states.device), reduction="none")
-        weight = self.linear.weight
-        return _ChunkedLogprobs.apply(
-            states.to(weight), weight, self.linear.bias, targets.to(weight.device), self.softcap, temperature
-        )
+        weight, count = self.linear.weight, len(states)
+        extra = -count % 16  # few shapes, and even ones
+        states, targets = F.pad(states.to(weight), (0, 0, 0, extra)), F.pad(targets.to(weight.device), (0, extra))
+        return _ChunkedLogprobs.apply(states, weight, self.linear.bias, targets, self.softcap, temperature)[:count]
 
 
 def _chunks(
@@ -48,7 +54,7 @@ def _chunks(
 
     Cutting the vocabulary, and not the tokens, writes each part of the weight's gradient once.
     """
-    width = max(512, _CHUNK_ELEMENTS[states.device.type] // len(states) // 512 * 512)
+    width = max(512, _CHUNK_ELEMENTS[states.device.type] >> (len(states) - 1).bit_length())
     for start in range(0, len(weight), width):
         part = slice(start, start + width)
         logits = _capped(F.linear(states, weight[part], None if bias is None else bias[part]).float(), softcap)
@@ -66,7 +72,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for _, logits, column, inside in _chunks(states, weight, bias, targets, *options):
             picked = torch.where(inside, logits.gather(1, column)[:, 0], picked)
             peak = logits.amax(1, keepdim=True)
-            totals.append(logits.sub_(peak).exp_().sum(1).log_() + peak[:, 0])
+            totals.append(_exp_(logits.sub_(peak)).sum(1).log_() + peak[:, 0])
         total = torch.stack(totals).logsumexp(0)
         ctx.save_for_backward(states, weight, bias, targets, total)
         ctx.options = options
@@ -77,15 +83,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
         states, weight, bias, targets, total = ctx.saved_tensors
         softcap, temperature = ctx.options
         grad_states = torch.zeros_like(states, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        # Where the gradient is summed outside autograd, adding to that sum spares a copy of the largest matrix.
+        summed = weight.gradient_total() if hasattr(weight, "gradient_total") else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and summed is None else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part, logits, column, inside in _chunks(states, weight, bias, targets, softcap, temperature):
             factor = -grad[:, None] / temperature
             if softcap:
                 factor = factor * (1 - (logits * (temperature / softcap)).square())
-            error = logits.sub_(total[:, None]).exp_().scatter_add_(1, column, -inside[:, None].float())
+            error = _exp_(logits.sub_(total[:, None])).scatter_add_(1, column, -inside[:, None].float())
             grad_logits = error.mul_(factor).to(states.dtype)
             grad_states += grad_logits @ weight[part]
+            if summed is not None:
+                summed[part] += grad_logits.T @ states
             if grad_weight is not None:
                 torch.mm(grad_logits.T, states, out=grad_weight[part])
             if grad_bias is not None:

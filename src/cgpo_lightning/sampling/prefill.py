@@ -48,7 +48,7 @@ class Prefiller:
         return admitted
 
     def _run(self, batch: list[int]) -> None:
-        packed = pack_tree([self.contexts[index] for index in batch])
+        packed = pack_tree([self.contexts[index] for index in batch], multiple=8)
         tree = self.model.tree_attention(packed)
 
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -97,35 +97,35 @@ def require_same_options(saved: dict[str, Any], current: dict[str, Any], path: P
     require(not changed, f"Cannot use {path}: {'; '.join(changed)}. Restore that, or start anew without --ckpt_path.")
 
 
-def _state_owners(weights: Weights) -> dict[str, Tensor]:
-    """What the optimizer updates, by the prefix of its state's keys. A rank's own shards carry its number."""
-    rank = f"@{torch.distributed.get_rank()}" if weights.shards else ""
-    return {f"optimizer/{name}{rank}": weight for name, weight in (weights.shards or weights.trainable).items()}
+def _state_prefix(weights: Weights, name: str) -> str:
+    """Of the keys of a weight's optimizer state. A rank's own shards carry its number."""
+    return f"optimizer/{name}" + (f"@{torch.distributed.get_rank()}" if weights.shards else "")
 
 
 def state_tensors(weights: Weights, optimizer: torch.optim.Optimizer | None) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {_WEIGHT + name: weight.detach() for name, weight in weights.trainable.items()}
-    for prefix, weight in _state_owners(weights).items():
-        state = optimizer.state.get(weight, {}) if optimizer else {}
+    tensors = {_WEIGHT + name: value for name, value in weights.values().items()}
+    for name, weight in weights.optimized.items():
+        prefix, state = _state_prefix(weights, name), optimizer.state.get(weight, {}) if optimizer else {}
         tensors |= {f"{prefix}/{key}": torch.as_tensor(value) for key, value in state.items() if value is not None}
     return tensors
 
 
 def restore(path: Path, weights: Weights, optimizer: torch.optim.Optimizer | None, *, sharded: bool) -> None:
     stored = {key.rpartition("/")[0] for key in _stored(path)}
-    stepped = {prefix: weight for prefix, weight in _state_owners(weights).items() if optimizer and prefix in stored}
+    stepped = {name: w for name, w in weights.optimized.items() if _state_prefix(weights, name) in stored}
     if optimizer:  # a step that moves nothing makes the state that is then overwritten
         require(stepped, f"{path} holds only weights. It can be exported, or validated, but not resumed.")
-        for weight in stepped.values():
-            weight.grad = torch.zeros_like(weight)
+        weights.zero_gradients(stepped)
         set_learning_rate(optimizer, 0.0)
         optimizer.step()
+        weights.finish_step(optimizer)
     tensors = state_tensors(weights, optimizer)
     _load(tensors, path, sharded=sharded)
-    for prefix, weight in stepped.items():
+    for name, weight in stepped.items():
         if optimizer and isinstance(optimizer.state[weight]["step"], int):  # as bitsandbytes keeps it
-            optimizer.state[weight]["step"] = int(tensors[f"{prefix}/step"])
-    weights.refresh()
+            optimizer.state[weight]["step"] = int(tensors[f"{_state_prefix(weights, name)}/step"])
+    for name, master in weights.masters.items():
+        master.assign(tensors[_WEIGHT + name])
 
 
 def read_weights(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:

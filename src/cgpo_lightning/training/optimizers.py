@@ -25,7 +25,7 @@ def make_optimizer(weights: Weights, options: ModelOptions, package: str) -> tor
     if package == "torchao" and any(isinstance(weight, DTensor) for weight in weights.trainable.values()):
         # Its 8-bit state cannot be converted from bf16 inside a DTensor, so it updates the local shards.
         weights.shards = {name: nn.Parameter(local(weight.detach())) for name, weight in weights.trainable.items()}
-    trainable = (weights.shards or weights.trainable).values()
+    trainable = weights.optimized.values()
     groups: list[dict[str, Any]] = [
         {"params": [weight for weight in trainable if weight.ndim > 1], "weight_decay": options.weight_decay},
         {"params": [weight for weight in trainable if weight.ndim <= 1], "weight_decay": 0.0},
@@ -49,8 +49,8 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
 
 def clip_gradients(weights: Weights, limit: float | None, *, by_value: bool) -> Tensor:
     """Returns the norm before clipping, over all shards."""
-    norm = whole(torch.nn.utils.get_total_norm(weights.gradients))
-    shards = [local(gradient) for gradient in weights.gradients]
+    gradients = weights.gradients.values()
+    norm, shards = whole(torch.nn.utils.get_total_norm(gradients)), [local(gradient) for gradient in gradients]
     if limit and by_value:
         torch._foreach_clamp_min_(shards, -limit)
         torch._foreach_clamp_max_(shards, limit)
@@ -60,16 +60,17 @@ def clip_gradients(weights: Weights, limit: float | None, *, by_value: bool) -> 
 
 
 def default_token_budget(weights: Weights, options: ModelOptions, *, grouped: bool) -> int:
-    """On a GPU, the largest power of two whose activations fit beside the gradients and the optimizer's state."""
+    """On a GPU, the most tokens whose activations fit beside the gradients and the optimizer's state."""
     model = weights.model
     if model.placement.device.type != "cuda":
         return 2048 if grouped else 1024  # on a CPU, more helps only to keep a problem's samples together
     shards = [local(w) for w in weights.trainable.values()]
-    to_come = sum(w.numel() * (w.element_size() + (8 if options.optimizer == "adamw" else 2.1)) for w in shards)
+    state = 8 if options.optimizer == "adamw" else 2.1
+    to_come = sum(w.numel() * (state + (0 if weights.masters else w.element_size())) for w in shards)
     room = 0.8 * (free_memory(model.placement.device) - to_come) - 2**31
     config = model.model.config.get_text_config()
     size, layers = config.hidden_size, config.num_hidden_layers
     block = 14 * size + 4 * (getattr(config, "intermediate_size", None) or 4 * size)
     kept = layers * size + 2 * block if options.activation_checkpointing else layers * block
     token_bytes = kept * model.placement.dtype.itemsize + (0 if model.on_tree else 12 * config.vocab_size)
-    return min(16384, 2 ** (max(256, int(room / token_bytes)).bit_length() - 1))
+    return min(16384, max(256, int(room / token_bytes) // 256 * 256))

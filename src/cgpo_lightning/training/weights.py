@@ -1,8 +1,8 @@
 """Loading the policy for training: its dtype, its master weights, its adapters and its shards.
 
 The model always computes with all its weights in the run's dtype, with no autocast, and keeps its buffers in fp32.
-Under FSDP the fp32 shards are cast as they are gathered. Otherwise the optimizer updates fp32 master copies, which
-are cast once a step. The two give the same numbers, and so does the export.
+Under FSDP the fp32 shards are cast as they are gathered. Otherwise the optimizer updates fp32 masters, which are
+cast once a step. The two give the same numbers, and so does the export.
 """
 
 from collections.abc import Iterable
@@ -17,45 +17,63 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.models.lean import keeping_less
 from cgpo_lightning.models.source import ModelSource, Placement
+from cgpo_lightning.training.masters import Master, update
 from cgpo_lightning.training.options import ModelOptions
 from cgpo_lightning.training.ranks import Ranks
+
+_COMPILE: dict[str, Any] = {"triton.mix_order_reduction": False}  # that fusion compiles again at certain lengths
 
 
 @dataclass
 class Weights:
     model: LanguageModel
     trainable: dict[str, nn.Parameter] = field(default_factory=dict)
-    """What the optimizer updates and a checkpoint holds, by the Hugging Face model's names."""
-    copies: list[tuple[nn.Parameter, nn.Parameter]] = field(default_factory=list)
-    """Each (working copy, master)."""
-
+    """By the Hugging Face model's names, as are the others."""
+    masters: dict[str, Master] = field(default_factory=dict)
+    """One for each trainable weight, or none."""
     shards: dict[str, nn.Parameter] = field(default_factory=dict)
     """This rank's part of each sharded weight, where the optimizer needs plain tensors."""
 
     @property
-    def gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self.trainable.values() if weight.grad is not None]
+    def optimized(self) -> dict[str, nn.Parameter]:
+        """What the optimizer is given."""
+        return {name: master.stand_in for name, master in self.masters.items()} or self.shards or self.trainable
 
-    @torch.no_grad()
-    def expose_shards(self) -> None:
-        for name, shard in self.shards.items():
-            weight = self.trainable[name]
-            shard.data, shard.grad = local(weight), None if weight.grad is None else local(weight.grad)
+    @property
+    def gradients(self) -> dict[str, Tensor]:
+        found = {n: self.masters[n].gradient if self.masters else w.grad for n, w in self.trainable.items()}
+        return {name: gradient for name, gradient in found.items() if gradient is not None}
 
-    @torch.no_grad()
-    def refresh(self) -> None:
-        """After an update: drop the gradients, and cast the masters."""
-        for weight in (*self.trainable.values(), *self.shards.values()):
-            weight.grad = None
-        for copy, master in self.copies:
-            copy.copy_(master)
+    def values(self) -> dict[str, Tensor]:
+        """The trainable weights at their full precision, which is what a checkpoint holds."""
+        return {n: self.masters[n].value() if self.masters else w.detach() for n, w in self.trainable.items()}
+
+    def zero_gradients(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self.masters:
+                self.masters[name].total().zero_()
+            else:
+                self.trainable[name].grad = torch.zeros_like(self.trainable[name])
 
     def average_gradients(self, ranks: Ranks) -> None:
         """Data parallelism without shards: once a step, in fp32."""
-        for weight in self.trainable.values():
-            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            weight.grad = ranks.sum(gradient.float()).div_(ranks.size).to(weight.dtype)
+        self.zero_gradients(self.trainable.keys() - self.gradients.keys())
+        for gradient in self.gradients.values():
+            gradient.copy_(ranks.sum(gradient.float()).div_(ranks.size))
+
+    @torch.no_grad()
+    def finish_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Follows `optimizer.step`, which finds no gradients on masters or shards. Updates those, and drops all."""
+        update(self.masters.values(), optimizer)
+        for name, shard in self.shards.items():
+            weight = self.trainable[name]
+            shard.data, shard.grad = local(weight), None if weight.grad is None else local(weight.grad)
+        if self.shards:
+            optimizer.step()
+        for weight in (*self.trainable.values(), *self.shards.values()):
+            weight.grad = None
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -93,19 +111,18 @@ def load_weights(
             torch.manual_seed(seed)  # every rank must draw the same adapters
             add_lora(network, options.lora_rank, options.lora_alpha)
     model = LanguageModel(network, placement)
-    weights, masters = Weights(model), dict[nn.Parameter, nn.Parameter]()
+    weights, masters = Weights(model), dict[nn.Parameter, Master]()
     needs_fp32 = placement.dtype != torch.float32 and not options.stochastic
 
     def place(parameters: Iterable[nn.Parameter]) -> None:
         for weight in parameters:
             if isinstance(weight, DTensor) or type(weight) is not nn.Parameter:  # sharded already, or quantized
                 continue
-            precise = needs_fp32 and weight.requires_grad
-            if precise and mesh is None:
-                master = masters[weight] = nn.Parameter(weight.detach().to(placement.device, torch.float32, copy=True))
-                weight.register_post_accumulate_grad_hook(partial(_hand_over, master))
+            stored, precise = weight.data, needs_fp32 and weight.requires_grad
             dtype = torch.float32 if precise and mesh is not None else placement.dtype
-            weight.data = weight.data.to(placement.device, dtype, copy=as_stored)
+            weight.data = stored.to(placement.device, dtype, copy=as_stored)
+            if precise and mesh is None:
+                masters[weight] = Master(weight, stored)
 
     precision = MixedPrecisionPolicy(placement.dtype, torch.float32, cast_forward_inputs=False)
     for unit in [model] if mesh is None else [*model.blocks, model]:
@@ -119,8 +136,10 @@ def load_weights(
             unit.set_modules_to_backward_prefetch([earlier])
     for buffer in model.buffers():
         buffer.data = buffer.data.to(placement.device)
-    weights.trainable = {name: masters.get(w, w) for name, w in network.named_parameters() if w.requires_grad}
-    weights.copies = list(masters.items())
+    weights.trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+    weights.masters = {name: masters[weight] for name, weight in weights.trainable.items() if masters}
+    if (embedding := network.get_input_embeddings()).weight in masters and placement.device.type == "cpu":
+        embedding.sparse = True  # else each micro-batch fills and adds a gradient for the whole vocabulary
 
     model.choose_path(ranks.all)
     if mesh is not None:  # FSDP sets itself up in the root's first pass, and the sampler calls only the root's parts
@@ -132,17 +151,12 @@ def load_weights(
     model.compiled = compiled and model.on_tree
     for block in model.blocks:
         if model.compiled:
-            block.forward = torch.compile(block.forward, dynamic=True)  # type: ignore[method-assign]
+            block.forward = torch.compile(block.forward, dynamic=True, options=_COMPILE)  # type: ignore[method-assign]
         if options.activation_checkpointing and not frozen:  # transformers' own does nothing in eval mode
             block.forward = partial(_checkpointed, block.forward)  # type: ignore[method-assign]
+        elif not model.compiled and not frozen:
+            block.forward = partial(keeping_less, block.forward)  # type: ignore[method-assign]
     return weights
-
-
-def _hand_over(master: nn.Parameter, copy: Tensor) -> None:
-    """Accumulate in fp32, and free the bf16 gradient as soon as it is complete."""
-    assert copy.grad is not None
-    master.grad = copy.grad.float() if master.grad is None else master.grad.add_(copy.grad)
-    copy.grad = None
 
 
 def _checkpointed(forward: Any, *arguments: Any, **keywords: Any) -> Any:
