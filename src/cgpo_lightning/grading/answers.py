@@ -14,6 +14,7 @@ MAX_ANSWER_CHARACTERS = 1000
 _NUMBER = r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3}){1,9}|[0-9]{1,30})(?:\.[0-9]{1,30})?"
 _PLAIN_NUMBER = re.compile(rf"(?:\\?\$|[€£¥])?({_NUMBER})")
 _SPACED_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(?:\s[0-9]{3})+(?:\.[0-9]+)?")
+_WITH_WORKING = re.compile(rf"(\$?{_NUMBER}) \(\$?[0-9.,]{{1,40}}(?: ?[-+*/x×÷=] ?\$?[0-9.,]{{1,40}}){{1,20}}\)")
 _CLOSING_NUMBER = re.compile(rf"(?:= ?|[:a-zA-Z] )\$?({_NUMBER})\.?\Z")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{| ([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -72,6 +73,8 @@ def quick_verdict(gold: Answer, given: Answer) -> bool | None:
 
 def _stated(statement: str, *, prose: str) -> Answer:
     text = _trim(statement)
+    if worked := _WITH_WORKING.fullmatch(text):  # "18 (9 x 2)" is no product
+        return _formula(worked[1])
     is_formula = 0 < len(text) <= MAX_ANSWER_CHARACTERS and "\n" not in text and not _is_prose(text)
     return _formula(text) if is_formula or _PLAIN_NUMBER.fullmatch(text) else Answer(text, prose)
 
