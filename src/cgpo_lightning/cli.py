@@ -6,8 +6,8 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
+from cgpo_lightning.commands.importing import import_for_good
 from cgpo_lightning.errors import CGPOError, first_line
 
 VERBS = {
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         if verb not in VERBS:
             raise CGPOError(f"{verb!r} is not a verb. Use one of {', '.join(VERBS)}.")
-        import_module(f"cgpo_lightning.commands.{VERBS[verb][0]}").run(verb, arguments)
+        import_for_good(f"cgpo_lightning.commands.{VERBS[verb][0]}").run(verb, arguments)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

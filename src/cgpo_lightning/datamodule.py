@@ -26,7 +26,7 @@ from cgpo_lightning.pairs.ready_made import ready_made_candidates
 from cgpo_lightning.pairs.store import PairStore
 from cgpo_lightning.problems.problem import Problem, require_gold
 from cgpo_lightning.sampling.policy import Policy
-from cgpo_lightning.storage.atomic import check_output, produce_once
+from cgpo_lightning.storage.atomic import check_output, lock_file, produce_once
 from cgpo_lightning.storage.cache import cache_root
 from cgpo_lightning.storage.tables import write_jsonl
 from cgpo_lightning.training.ranks import Ranks
@@ -169,5 +169,5 @@ class CGPODataModule(LightningDataModule):
             self.trainer.strategy.launcher.kill(signal.SIGKILL)
         if hasattr(self, "run") and not self.run.pairs.exists():
             with suppress(OSError):
-                self.run.pairs.with_name(f".{self.run.pairs.name}.lock").unlink(missing_ok=True)
+                lock_file(self.run.pairs).unlink(missing_ok=True)
                 self.run.folder.rmdir()

@@ -27,6 +27,7 @@ from cgpo_lightning.training.steps import MicroBatch, Step, pack_step
 from cgpo_lightning.training.strategy import CGPOStrategy, check_trainer, compute_dtype
 from cgpo_lightning.training.weights import Weights, load_weights, whole
 
+DEFAULT_EPOCHS = 4
 _NO_EFFECT_ON_TRAINING = ("reference", "activation_checkpointing", "token_budget", "compile")
 
 
@@ -50,7 +51,7 @@ class CGPOModule(LightningModule):
     def trainer(self, trainer: Any) -> None:
         """The one moment before Lightning turns "no limit" into 1,000 epochs."""
         if trainer and trainer.max_epochs is None and trainer.max_steps == -1:
-            trainer.fit_loop.max_epochs = 4
+            trainer.fit_loop.max_epochs = DEFAULT_EPOCHS
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     # Set-up

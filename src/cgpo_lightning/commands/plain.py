@@ -1,12 +1,12 @@
 """The verbs that are one function or dataclass, whose signature and docstring are their options."""
 
 import shutil
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser
 
+from cgpo_lightning.commands.importing import import_for_good
 from cgpo_lightning.commands.parsing import one_line_errors, parser_options, resolve_configs, shipped_configs
 from cgpo_lightning.errors import require
 from cgpo_lightning.storage.atomic import remove
@@ -32,7 +32,7 @@ _POSITIONALS: dict[str, dict[str, dict[str, Any]]] = {
 
 def run(verb: str, arguments: list[str]) -> None:
     module, _, name = f"cgpo_lightning.{_TARGETS[verb]}".rpartition(".")
-    target, positionals = getattr(import_module(module), name), _POSITIONALS.get(verb, {})
+    target, positionals = getattr(import_for_good(module), name), _POSITIONALS.get(verb, {})
     parser = ArgumentParser(description=target.__doc__.partition("\n\n")[0], **parser_options(verb))
     parser.add_argument("-c", "--config", action="config", help="A YAML file of these options.")
     for positional, options in positionals.items():

@@ -24,7 +24,7 @@ from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.log import log
 from cgpo_lightning.models.memory import free_memory, release_memory
 from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
-from cgpo_lightning.module import CGPOModule
+from cgpo_lightning.module import DEFAULT_EPOCHS, CGPOModule
 from cgpo_lightning.report.page import report
 from cgpo_lightning.storage.atomic import write_text
 from cgpo_lightning.training import accuracy, checkpoints
@@ -113,7 +113,7 @@ class Command(LightningCLI):
             native = fastest_dtype(torch.device("cuda" if on_gpu else "cpu")) == torch.bfloat16
             config.trainer.precision = "bf16-mixed" if native else "32-true"
         if config.trainer.max_epochs is None and config.trainer.max_steps == -1:
-            config.trainer.max_epochs = 4
+            config.trainer.max_epochs = DEFAULT_EPOCHS
         self.dtype = compute_dtype(config.trainer.precision)
 
     @property

@@ -71,6 +71,10 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
+def lock_file(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
+
+
 def produce_once(path: Path, produce: Callable[[Path], object], *, wait: bool = True) -> None:
     """Have `produce(path)` called by one of the processes that want `path`. Without `wait`, raise if it is busy.
 
@@ -78,6 +82,6 @@ def produce_once(path: Path, produce: Callable[[Path], object], *, wait: bool = 
     """
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock"), timeout=-1 if wait else 0):
+        with FileLock(lock_file(path), timeout=-1 if wait else 0):
             if not path.exists():
                 produce(path)
