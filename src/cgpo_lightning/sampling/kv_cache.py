@@ -1,5 +1,6 @@
 """Keys and values of the sequences being decoded, one slot a sequence. Attention reads only what is live."""
 
+import mmap
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -66,11 +67,11 @@ class FlashCache(KVCache):
 class _Bags:
     """One step's indices, shared by all layers of one shape. A "line" is one query head of one row."""
 
+    pages: Tensor  # where the live pages lie in the flattened (lines, width / PAGE)
+    page_lines: Tensor
+    mask: Tensor  # (B, 1, width), additive
     key_rows: Tensor
     key_offsets: Tensor
-    page_lines: Tensor
-    dead: Tensor  # (B, 1, width) bool
-    live: Tensor  # where the live weights lie in the flattened (lines, width)
     value_rows: Tensor
     value_offsets: Tensor
 
@@ -98,8 +99,8 @@ class BagCache(KVCache):
         (k, v), (_, heads, size) = widened(module, k, v), k.shape
         if module not in self.layers:
             self.layers[module] = (
-                k.new_empty(self.slots * heads * self.length // PAGE * size, PAGE),
-                v.new_empty(self.slots * heads * self.length, v.shape[2]),
+                _zeros(k, self.slots * heads * self.length // PAGE * size, PAGE),
+                _zeros(v, self.slots * heads * self.length, v.shape[2]),
             )
         if (kind := (k.shape, k.device)) not in places:
             rows = (
@@ -118,14 +119,16 @@ class BagCache(KVCache):
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             where = slots.to(k.device), positions.to(k.device)
             self._store(layer.module, *where, k, v, places)
-            if (kind := (layer.window, q.shape, k.shape, k.device)) not in plans:
+            keys, values = self.layers[layer.module]
+            q = q.to(keys.dtype)
+            if (kind := (layer.window, q.shape, q.dtype, k.shape, k.device)) not in plans:
                 plans[kind] = self._plan(*where, layer.window, q, k.shape[1])
-            bags, (keys, values) = plans[kind], self.layers[layer.module]
-            entries = (q.to(keys.dtype) * layer.scale).flatten(0, 1).index_select(0, bags.page_lines).flatten()
+            bags = plans[kind]
+            entries = (q * layer.scale).flatten(0, 1).index_select(0, bags.page_lines).flatten()
             scores = _bag(keys, bags.key_rows, bags.key_offsets, entries).view(*q.shape[:2], -1)
             if layer.softcap:
                 scores = (scores / layer.softcap).tanh() * layer.softcap
-            weights = torch.where(bags.dead, -torch.inf, scores).softmax(-1).flatten().gather(0, bags.live)
+            weights = scores.add_(bags.mask).softmax(-1).view(-1, PAGE).index_select(0, bags.pages).flatten()
             return _bag(values, bags.value_rows, bags.value_offsets, weights).unflatten(0, q.shape[:2])
 
         return attend
@@ -139,27 +142,23 @@ class BagCache(KVCache):
         head_of = torch.arange(query_heads, device=q.device) // (query_heads // heads)
         owners = (slots[:, None] * heads + head_of).flatten()  # each line's (slot, key head)
 
-        pages = alive.unflatten(1, (-1, PAGE)).any(-1).repeat_interleave(query_heads, 0)
-        page_lines, page_numbers = pages.nonzero(as_tuple=True)
-        first_rows = ((owners[page_lines] * (self.length // PAGE) + page_numbers) * size).to(dtype)
-        key_rows = (first_rows[:, None] + torch.arange(size, dtype=dtype, device=q.device)).flatten()
-
-        counts, oldest = (x.repeat_interleave(query_heads) for x in (alive.sum(1), positions + 1 - alive.sum(1)))
-        value_offsets = F.pad(counts.cumsum(0), (1, 0))
-        lines, places = torch.repeat_interleave(counts), torch.arange(int(value_offsets[-1]), device=q.device)
-        shift = oldest - value_offsets[:-1]
-        live = places + (shift + torch.arange(len(counts), device=q.device) * width).gather(0, lines)
-        value_rows = places + (shift + owners * self.length).gather(0, lines)
-        key_offsets = F.pad(pages.flatten().cumsum(0) * size, (1, 0))
-        return _Bags(
-            key_rows,
-            key_offsets.to(dtype),
-            page_lines,
-            ~alive[:, None],
-            live,
-            value_rows.to(dtype),
-            value_offsets.to(dtype),
+        live = alive.unflatten(1, (-1, PAGE)).any(-1).repeat_interleave(query_heads, 0)
+        page_lines, numbers = live.nonzero(as_tuple=True)
+        stored = (owners[page_lines] * (self.length // PAGE) + numbers).to(dtype)[:, None]
+        key_rows, value_rows = (
+            (stored * n + torch.arange(n, dtype=dtype, device=q.device)).flatten() for n in (size, PAGE)
         )
+        before = F.pad(live.flatten().cumsum(0), (1, 0)).to(dtype)
+        pages, mask = page_lines * live.shape[1] + numbers, alive[:, None].to(q.dtype).log()
+        return _Bags(pages, page_lines, mask, key_rows, before * size, value_rows, before[:: live.shape[1]] * PAGE)
+
+
+def _zeros(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Whole pages are read, so they must be finite. The system's zero pages take no memory until they are written."""
+    if not like.is_cpu:
+        return like.new_zeros(rows, columns)
+    memory = mmap.mmap(-1, rows * columns * like.element_size(), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(memory, dtype=like.dtype).view(rows, columns)
 
 
 def _bag(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
