@@ -5,7 +5,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from benchmark import run_side
+from benchmark import run_side, run_verb
 from workloads import make_pairs, save_random_model
 
 from cgpo_lightning.storage.tables import write_jsonl
@@ -30,10 +30,10 @@ def main():
             data = {"problems": scratch / "problems.jsonl", "template": "w3 {question}", "reward": "LogitsReward"}
             data |= {"max_new_tokens": 12, "decode_slots": 1024, "cache_dir": scratch / "cache"}
             options = [f"--model.policy={model}", *(f"--data.{name}={value}" for name, value in data.items())]
-            built = run_side("cli", arguments=["build", *options, f"--output={scratch / 'built.parquet'}"], **common)
+            built = run_verb("build", *options, f"--output={scratch / 'built.parquet'}")
             write_jsonl(scratch / "pairs.jsonl", make_pairs("maths", count, 1000))
             loaded = run_side("load", pairs=str(scratch / "pairs.jsonl"), **common)
-            cells = f"{built['inside']:.1f} | {built['memory']:.2f} | {loaded['seconds']:.1f} | {loaded['memory']:.2f}"
+            cells = f"{built['wall']:.1f} | {built['memory']:.2f} | {loaded['seconds']:.1f} | {loaded['memory']:.2f}"
             print(f"| {count:,} | {cells} | {loaded['step'] * 1000:.0f} |", flush=True)
 
         wide = save_random_model(scratch / "wide", "toy", vocab_size=150_000, sliding_window=None)
@@ -48,11 +48,7 @@ def main():
             f"--data.pairs={scratch / 'long.jsonl'}",
             f"--data.cache_dir={scratch / 'cache'}",
         ]
-        run = run_side(
-            "cli",
-            arguments=["fit", *options, "--trainer.max_steps=1", f"--trainer.default_root_dir={scratch / 'runs'}"],
-            **common,
-        )
+        run = run_verb("fit", *options, "--trainer.max_steps=1", f"--trainer.default_root_dir={scratch / 'runs'}")
         print(f"\nA step on a 32,000-token prefix, with a vocabulary of 150,000: {run['memory']:.2f} GiB at the peak.")
 
 

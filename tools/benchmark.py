@@ -4,7 +4,9 @@ Each side runs in a process of its own, one after another. Run nothing else mean
 """
 
 import argparse
+import csv
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -32,7 +34,7 @@ PEER_SIZES = {  # the batch sizes to try, of which the best counts
 
 
 def run_side(name, *, needed=True, **options):
-    """What a function of sides.py returns. One that is not `needed` may fail, for lack of memory say, and gives None."""
+    """What a function of sides.py returns. If it is not `needed` and fails, for lack of memory say, then None."""
     command = [sys.executable, Path(__file__).with_name("sides.py"), name, json.dumps(options)]
     start, done = time.perf_counter(), subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode and needed:
@@ -42,6 +44,16 @@ def run_side(name, *, needed=True, **options):
         print(f"{options.get('side', name)} failed in batches of {options['size']}: {reason}", file=sys.stderr)
         return None
     return json.loads(done.stdout.splitlines()[-1]) | {"wall": time.perf_counter() - start, "size": options.get("size")}
+
+
+def run_verb(*arguments):
+    """The seconds and the peak resident GiB of one of our commands."""
+    command, start = [sys.executable, "-m", "cgpo_lightning", *arguments], time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
+    if status:
+        sys.exit(output)
+    return {"wall": time.perf_counter() - start, "memory": usage.ru_maxrss / 2**20}
 
 
 class Bench:
@@ -66,7 +78,7 @@ class Bench:
     def verb(self, verb, *arguments, cache=None):
         with tempfile.TemporaryDirectory(dir=self.scratch) as fresh:
             option = "--cache_dir" if verb == "evaluate" else "--data.cache_dir"
-            return self.side("cli", arguments=[verb, *arguments, f"{option}={cache or fresh}"])
+            return run_verb(verb, *arguments, f"{option}={cache or fresh}")
 
     def matrix_work(self, tokens, pairs):
         """FLOPs of the linear layers in a training pass: the blocks on `tokens`, and the head on the branches."""
@@ -138,13 +150,11 @@ class Bench:
         options = [f"--model.policy={self.model}", f"--data.pairs={pairs}", "--trainer.enable_checkpointing=false"]
         options += [f"--model.{name}={value}" for name, value in self.model_options().items()]
         options += [f"--trainer.default_root_dir={self.scratch / 'runs'}"]
-        for steps in (1, 3):
-            began, run = (
-                time.time(),
-                self.verb("fit", *options, f"--trainer.max_steps={steps}", cache=self.scratch / "warm"),
-            )
-        rates = run["pairs_per_second"]
-        start = run["last_step_at"] - sum(32 / rate for rate in rates) - began
+        self.verb("fit", *options, "--trainer.max_steps=1", cache=self.scratch / "warm")
+        began, _ = time.time(), self.verb("fit", *options, "--trainer.max_steps=3", cache=self.scratch / "warm")
+        with (metrics := max(self.scratch.glob("runs/*/metrics.csv"))).open() as file:
+            rates = [float(row["train/pairs_per_second"]) for row in csv.DictReader(file)]
+        start = metrics.stat().st_mtime - sum(32 / rate for rate in rates) - began
         print(f"\n`cgpo fit`, warm cache: the first step starts after {start:.1f} s.", end=" ")
         print(f"Its steps run at {', '.join(f'{rate:.3g}' for rate in rates)} pairs/s.", flush=True)
 

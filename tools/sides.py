@@ -1,6 +1,5 @@
 """One side of one benchmark. `benchmark.py` runs each in a process of its own, and reads the JSON that it prints."""
 
-import csv
 import json
 import sys
 import time
@@ -198,19 +197,6 @@ def reward(side, model, device, count, **_):
     start = peers.now(device)
     score(forks[1:])
     return {"seconds": peers.now(device) - start}
-
-
-def cli(arguments, **_):
-    """A verb of ours. For `fit`, also when its last step ended and how fast its steps were."""
-    from cgpo_lightning.cli import main
-
-    main(arguments)
-    root = next((a.partition("=")[2] for a in arguments if a.startswith("--trainer.default_root_dir")), None)
-    if not root:
-        return {}
-    with (metrics := max(Path(root).glob("*/metrics.csv"))).open() as file:
-        rates = [float(row["train/pairs_per_second"]) for row in csv.DictReader(file)]
-    return {"pairs_per_second": rates, "last_step_at": metrics.stat().st_mtime}
 
 
 if __name__ == "__main__":
