@@ -62,6 +62,13 @@ def test_blocked_attention_equals_a_dense_mask_in_values_and_gradients(seed, win
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+def test_unrelated_groups_fill_their_batches_evenly():
+    rng = np.random.default_rng(0)
+    groups = [[[0] * 24 + [1 + index] * int(size)] for index, size in enumerate(rng.gamma(5, 55, 128))]
+    sizes = [pack_tree([groups[i][0] for i in batch]).input_ids.numel() for batch in split_by_budget(groups, 1024)]
+    assert 0.9 * 1024 < np.mean(sizes) <= max(sizes) <= 1024
+
+
 def test_a_split_falls_between_prompts_rather_than_inside_one():
     groups = [[[prompt] * 60 + [sample] * 20] for prompt in range(3) for sample in range(4)]
     assert split_by_budget(groups, 225) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +18,6 @@ def fuse_norms(model: nn.Module) -> None:
             module.__class__ = RMSNorm
 
 
-@cache
 def _is_rms_norm(kind: Any) -> bool:
     """By what it computes: norms of this name also come with gates, groups, and weights that count from 1."""
     x, weight = torch.linspace(-1, 2, 24).view(3, 8), torch.linspace(1, 2, 8)

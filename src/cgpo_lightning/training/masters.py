@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor, nn
 
-_PIECE = 2**23  # weights that are in fp32 at once during an update
+_PIECE = 2**22  # about this many weights are in fp32 at once during an update
 
 
 class Master:
