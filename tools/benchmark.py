@@ -31,6 +31,7 @@ PEER_SIZES = {  # the batch sizes to try, of which the best counts
     "cpu": {"plain": [1, 2], "trl": [1, 2], "generate": [32]},
     "cuda": {"plain": [2, 8], "trl": [4, 16], "generate": [64, 256]},
 }
+FAILURES = []
 
 
 def run_side(name, *, needed=True, **options):
@@ -41,7 +42,7 @@ def run_side(name, *, needed=True, **options):
         sys.exit(done.stderr)
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2][:200] if done.returncode > 0 else "killed"
-        print(f"{options.get('side', name)} failed in batches of {options['size']}: {reason}", file=sys.stderr)
+        FAILURES.append(f"{name}: {options.get('side', 'the peer')} failed in batches of {options['size']} ({reason}).")
         return None
     return json.loads(done.stdout.splitlines()[-1]) | {"wall": time.perf_counter() - start, "size": options.get("size")}
 
@@ -231,6 +232,8 @@ def main():
                 print(f"\nSkipped {stage}: random weights never finish an answer. `decode` forces real lengths.")
             else:
                 getattr(bench, stage)()
+            while FAILURES:
+                print(f"\n{FAILURES.pop(0)}", flush=True)
         bench.project()
 
 

@@ -91,7 +91,7 @@ class Check:
         (actual.sum() + expected.sum()).backward()
         within((actual - expected).abs().mean().item(), 1e-3 if exact else 0.05, "log-probability error")
         error = relative_error(weights.gradients.values(), [weight.grad for weight in plain.parameters()])
-        weights.zero_gradients(weights.trainable)
+        weights.drop_gradients()
         return within(error, 1e-3 if exact else 0.1, "gradient error")
 
     def attention(self, kernel, dtype):

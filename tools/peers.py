@@ -78,7 +78,7 @@ def trl_trainer(folder, steps, size, device, scratch, small):
     from transformers import AutoTokenizer
     from trl import DPOConfig, DPOTrainer
 
-    (*warm_up, pairs), marks, reference_seconds = steps, [], []
+    marks, reference_seconds = [], []
 
     class Tokenized(DPOTrainer):
         def _prepare_dataset(self, dataset, *_, **__):
@@ -96,10 +96,8 @@ def trl_trainer(folder, steps, size, device, scratch, small):
 
         on_step_end = on_step_begin
 
-    rows = [{"prompt_ids": p["prefix_ids"], "length": pair_length(p)} | p for p in pairs]
     config = {
         "per_device_train_batch_size": size,
-        "gradient_accumulation_steps": len(pairs) // size,
         "max_steps": 1,
         "bf16": True,
         "use_cpu": device == "cpu",
@@ -112,22 +110,19 @@ def trl_trainer(folder, steps, size, device, scratch, small):
         "report_to": "none",
     }
     model, optimizer = trainable(folder, device, small)
-    for step in warm_up:  # outside the trainer, whose sampler would mix these pairs with the timed ones
-        for pair in step:
-            with torch.autocast(device, torch.bfloat16):
-                loss = model(torch.tensor([pair["prefix_ids"]], device=device), use_cache=False).logits.sum().mul(0)
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    Tokenized(
-        model,
-        args=DPOConfig(scratch, beta=BETA, **config),
-        optimizers=(optimizer, None),
-        train_dataset=Dataset.from_list(rows),
-        processing_class=AutoTokenizer.from_pretrained(folder),
-        callbacks=[Clock()],
-    ).train()
-    return marks[-1] - marks[0], sum(reference_seconds)
+    for pairs in steps:  # a trainer for each, since its sampler would mix the steps' pairs
+        rows = [{"prompt_ids": p["prefix_ids"], "length": pair_length(p)} | p for p in pairs]
+        trainer = Tokenized(
+            model,
+            args=DPOConfig(scratch, beta=BETA, gradient_accumulation_steps=-(-len(pairs) // size), **config),
+            optimizers=(optimizer, None),
+            train_dataset=Dataset.from_list(rows),
+            processing_class=AutoTokenizer.from_pretrained(folder),
+            callbacks=[Clock()],
+        )
+        trainer.train()
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    return marks[-1] - marks[-2], reference_seconds[-1]
 
 
 class Generator:
