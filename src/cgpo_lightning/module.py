@@ -108,6 +108,7 @@ class CGPOModule(LightningModule):
     def on_fit_start(self) -> None:
         trainer, run = self.trainer, self.data.run
         trainer.strategy.model = self  # DDP's hooks never see the master weights: `training_step` averages them
+        self.weights.drop_gradients()  # those of a step that an earlier fit did not finish
         limits = trainer.max_steps, (trainer.max_epochs or -1) * self.data.order.steps_per_epoch
         self.total_steps = min(limit for limit in limits if limit > 0)
         first_step = self._resume["global_step"] if self._resume else 0
@@ -183,9 +184,9 @@ class CGPOModule(LightningModule):
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         start, rate = time.perf_counter(), learning_rate(self.global_step, self.total_steps, self.options)
         optimizers.set_learning_rate(optimizer, rate)
+        self._changed = True
         optimizer.step(closure=optimizer_closure)
         self.weights.finish_step(optimizer.optimizer)
-        self._changed = True
         *sums, pairs, tokens, norm = torch.cat([self._totals, self._norm[None]]).tolist()  # the step's one wait
         require(
             math.isfinite(sums[0] + norm),

@@ -64,3 +64,22 @@ def test_training_keeps_neither_norms_nor_activations_nor_their_products(llama):
     graph = module.policy(module.policy.continuations([pair["prefix_ids"]], [pair["chosen_ids"]]))
     assert graph.requires_grad
     assert {name for name, storage in storages.items() if storage() is not None} == {"input_layernorm", "mlp.act_fn"}
+
+
+def test_a_backward_pass_that_fails_leaks_nothing():
+    def fail(_):
+        raise MemoryError
+
+    def forward(x):
+        inner = x.exp()
+        activated = torch.nn.functional.silu(inner)
+        activated.register_hook(fail)
+        return activated.sin().sum(), weakref.ref(inner.untyped_storage())
+
+    loss, storage = keeping_less(forward, torch.ones(3, requires_grad=True))
+    assert storage() is not None
+    with pytest.raises(MemoryError):
+        loss.backward()
+    del loss
+    torch.ones(1, requires_grad=True).sin().backward()  # the engine's queue lets go of the failed pass
+    assert storage() is None

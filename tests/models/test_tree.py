@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,7 +30,7 @@ def test_a_tree_holds_each_distinct_prefix_once_at_its_depth(sequences):
 def test_a_split_has_every_group_once_and_keeps_to_the_budget(groups, budget, multiple, shared):
     batches = split_by_budget(groups, budget, shared=shared, multiple=multiple)
     assert sorted(index for batch in batches for index in batch) == list(range(len(groups)))
-    assert len(batches) % multiple == 0
+    assert len(batches) % multiple == 0 and (multiple > 1 or all(batches))
     for batch in batches:
         if len(batch) > 1:
             assert (pack_tree if shared else pack_rows)(
@@ -67,6 +68,12 @@ def test_unrelated_groups_fill_their_batches_evenly():
     groups = [[[0] * 24 + [1 + index] * int(size)] for index, size in enumerate(rng.gamma(5, 55, 128))]
     sizes = [pack_tree([groups[i][0] for i in batch]).input_ids.numel() for batch in split_by_budget(groups, 1024)]
     assert 0.9 * 1024 < np.mean(sizes) <= max(sizes) <= 1024
+
+
+@pytest.mark.parametrize("count", [40, 200, 333])
+def test_groups_that_need_a_batch_each_leave_none_empty(count):
+    groups = [[[0] * 9 + [1 + index] * 600] for index in range(count)] + [[[0] * 9]] * 5
+    assert all(split_by_budget(groups, 1024))
 
 
 def test_a_split_falls_between_prompts_rather_than_inside_one():

@@ -1,8 +1,13 @@
+import gc
+import weakref
+
 import pytest
 import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from cgpo_lightning.training import masters
@@ -53,3 +58,26 @@ def test_the_embedding_and_the_head_reach_their_masters(models, tied):
     assert seen.steps[0].keys() == expected.keys()
     for name in expected.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
         assert (seen.steps[0][name] - expected[name]).norm() < 0.03 * expected[name].norm()
+
+
+def test_releasing_a_module_frees_its_weights_and_masters(llama):
+    module = tiny.fit(llama, tiny.make_pairs(2), max_steps=1, precision="bf16-mixed")
+    held = [weakref.ref(part) for master in module.weights.masters.values() for part in (master.weight, master.sum)]
+    module.release()
+    gc.collect()
+    assert held and not any(part() is not None for part in held)
+
+
+def test_a_step_that_was_cut_short_leaves_nothing_to_the_next_fit(llama):
+    def fail(trainer, module, *_):
+        failed.append(module)
+        raise MemoryError
+
+    failed, pairs, options = [], tiny.make_pairs(3), {"max_steps": 1, "precision": "bf16-mixed"}
+    with pytest.raises(MemoryError):
+        tiny.fit(llama, pairs, callbacks=[LambdaCallback(on_before_optimizer_step=fail)], **options)
+    again, fresh = tiny.Gradients(), tiny.Gradients()
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    Trainer(callbacks=[again], **options, **quiet).fit(failed[0], datamodule=failed[0].data)
+    tiny.fit(llama, pairs, callbacks=[fresh], **options)
+    assert tiny.relative_error(again.steps[0], fresh.steps[0]) == 0

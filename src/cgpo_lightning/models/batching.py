@@ -23,7 +23,7 @@ def split_by_budget(
         totals = [0, *accumulate(alone[index] - saved[place] for place, index in enumerate(order))]
         common = min(saved[1:], default=0)
         if common < budget and sum(saved) - common * (len(groups) - 1) < totals[-1] / 32:  # they share only a template
-            return _level([size - common for size in alone], budget - common, multiple)
+            return _level([max(1, size - common) for size in alone], budget - common, multiple)
     else:
         order = sorted(range(len(groups)), key=lambda i: -longest[i])
         totals = [0, *accumulate(len(groups[index]) for index in order)]
@@ -59,7 +59,7 @@ def _level(sizes: list[int], room: int, multiple: int) -> list[list[int]]:
     order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
     count = -(-sum(min(size, room) for size in sizes) // room)
     while True:
-        count = -(-max(count, 1) // multiple) * multiple
+        count = -(-count // multiple) * multiple
         loads, batches = [(0, place) for place in range(count)], [list[int]() for _ in range(count)]
         for index in order:
             load, place = loads[0]
@@ -69,4 +69,4 @@ def _level(sizes: list[int], room: int, multiple: int) -> list[list[int]]:
             heapq.heapreplace(loads, (load + sizes[index], place))
         else:
             return batches
-        count += 1 + count // 32
+        count = min(count + 1 + count // 32, len(sizes))

@@ -84,7 +84,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         softcap, temperature = ctx.options
         grad_states = torch.zeros_like(states, dtype=torch.float32)
         # Where the gradient is summed outside autograd, adding to that sum spares a copy of the largest matrix.
-        summed = weight.gradient_total() if hasattr(weight, "gradient_total") else None
+        summed = weight.gradient_total() if ctx.needs_input_grad[1] and hasattr(weight, "gradient_total") else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and summed is None else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part, logits, column, inside in _chunks(states, weight, bias, targets, softcap, temperature):

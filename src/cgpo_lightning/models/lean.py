@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -76,10 +75,14 @@ _RECIPES: dict[str, Callable[[Any], Tensor]] = {
 
 def keeping_less(forward: Any, *arguments: Any, **keywords: Any) -> Any:
     """Run `forward`, and leave the results of `_RECIPES` to be computed again by the backward pass."""
+    latest: dict[int, Tensor] = {}  # by id, since holding the nodes would make a cycle that is never freed
 
-    @lru_cache(maxsize=2)
     def again(node: Any) -> Tensor:
-        return _RECIPES[node.name()](node)
+        if id(node) not in latest:
+            latest[id(node)] = _RECIPES[node.name()](node)
+        if len(latest) > 2:
+            del latest[next(iter(latest))]
+        return latest[id(node)]
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         node = (tensor if tensor._base is None else tensor._base).grad_fn

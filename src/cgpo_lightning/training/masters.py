@@ -9,25 +9,52 @@ from torch import Tensor, nn
 _PIECE = 2**22  # about this many weights are in fp32 at once during an update
 
 
-class Master:
-    """Takes over `weight`, whose value as stored is `precise`, and sums its gradients in fp32."""
+class GradientSum:
+    """A weight's gradient over a step, in fp32. It holds no weight: a cycle through a hook is never freed."""
 
+    def __init__(self, weight: Tensor) -> None:
+        self.buffer = torch.empty_like(weight, dtype=torch.float32)  # made once, so that it cannot fragment the heap
+        self.begun = False
+
+    def total(self) -> Tensor:
+        """The sum so far, to add to."""
+        if not self.begun:
+            self.buffer.zero_()
+            self.begun = True
+        return self.buffer
+
+    def take(self, weight: Tensor) -> None:
+        gradient, weight.grad = weight.grad, None
+        if gradient is not None and gradient.is_sparse:
+            self.total().add_(gradient.float())
+        elif gradient is not None:
+            for total, part in _slices(self.total(), gradient):
+                total.add_(part)
+
+
+class Master:
     def __init__(self, weight: nn.Parameter, precise: Tensor) -> None:
-        self.weight = weight
+        """Completes the bf16 `weight`, whose value as stored is `precise`, and takes over its gradients."""
+        self.weight, self.sum = weight, GradientSum(weight)
         self.remainder = torch.empty_like(weight, dtype=torch.int16)
         """The master's bits less the weight's."""
-        self.gradient: Tensor | None = None
-        self._buffer = torch.empty_like(weight, dtype=torch.float32)  # made once, so that it cannot fragment the heap
         self._no_value = torch.full((), torch.nan, device=weight.device).expand(weight.shape)
         self.stand_in = nn.Parameter(self._no_value)
         """What the optimizer is given. It has a value and a gradient only while it is being updated."""
         self.assign(precise)
-        weight.register_post_accumulate_grad_hook(self._take_gradient)
-        weight.gradient_total = self.total  # type: ignore[attr-defined]
+        weight.register_post_accumulate_grad_hook(self.sum.take)
+        weight.gradient_total = self.sum.total  # type: ignore[attr-defined]  # for the head
+
+    @property
+    def gradient(self) -> Tensor | None:
+        return self.sum.buffer if self.sum.begun else None
+
+    def drop_gradient(self) -> None:
+        self.sum.begun, self.stand_in.grad, self.stand_in.data = False, None, self._no_value
 
     def value(self) -> Tensor:
         """Between steps this lies in the gradient's memory, so it holds only until the next backward pass."""
-        value = self._buffer if self.gradient is None else torch.empty_like(self._buffer)
+        value = torch.empty_like(self.sum.buffer) if self.sum.begun else self.sum.buffer
         for exact, rounded, remainder in _slices(value, self.weight.detach(), self.remainder):
             exact.copy_(rounded).view(torch.int32).add_(remainder)
         return value
@@ -37,20 +64,6 @@ class Master:
             exact = exact.to(rounded.device, torch.float32)
             difference = exact.view(torch.int32) - rounded.copy_(exact).float().view(torch.int32)
             remainder.copy_(difference.clamp_(max=2**15 - 1))  # a tie that rounds down loses fp32's last bit
-
-    def total(self) -> Tensor:
-        """This step's gradient so far, to add to."""
-        if self.gradient is None:
-            self.gradient = self._buffer.zero_()
-        return self.gradient
-
-    def _take_gradient(self, weight: Tensor) -> None:
-        gradient, weight.grad = weight.grad, None
-        if gradient is not None and gradient.is_sparse:
-            self.total().add_(gradient.float())
-        elif gradient is not None:
-            for total, part in _slices(self.total(), gradient):
-                total.add_(part)
 
 
 def update(masters: Iterable[Master], optimizer: torch.optim.Optimizer) -> None:
@@ -64,7 +77,7 @@ def update(masters: Iterable[Master], optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()
         for master in piece:
             master.assign(master.stand_in)
-            master.gradient, master.stand_in.grad, master.stand_in.data = None, None, master._no_value
+            master.drop_gradient()
 
 
 def _slices(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:

@@ -53,7 +53,7 @@ class Weights:
     def zero_gradients(self, names: Iterable[str]) -> None:
         for name in names:
             if self.masters:
-                self.masters[name].total().zero_()
+                self.masters[name].sum.total().zero_()
             else:
                 self.trainable[name].grad = torch.zeros_like(self.trainable[name])
 
@@ -72,6 +72,11 @@ class Weights:
             shard.data, shard.grad = local(weight), None if weight.grad is None else local(weight.grad)
         if self.shards:
             optimizer.step()
+        self.drop_gradients()
+
+    def drop_gradients(self) -> None:
+        for master in self.masters.values():
+            master.drop_gradient()
         for weight in (*self.trainable.values(), *self.shards.values()):
             weight.grad = None
 
