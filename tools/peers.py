@@ -110,18 +110,20 @@ def trl_trainer(folder, steps, size, device, scratch, small):
         "report_to": "none",
     }
     model, optimizer = trainable(folder, device, small)
+    dtypes = set()
+    model.lm_head.register_forward_hook(lambda *call: dtypes.add(call[-1].dtype))
     for pairs in steps:  # a trainer for each, since its sampler would mix the steps' pairs
         rows = [{"prompt_ids": p["prefix_ids"], "length": pair_length(p)} | p for p in pairs]
-        trainer = Tokenized(
+        Tokenized(
             model,
             args=DPOConfig(scratch, beta=BETA, gradient_accumulation_steps=-(-len(pairs) // size), **config),
             optimizers=(optimizer, None),
             train_dataset=Dataset.from_list(rows),
             processing_class=AutoTokenizer.from_pretrained(folder),
             callbacks=[Clock()],
-        )
-        trainer.train()
-        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        ).train()
+        vars(model).pop("_is_accelerate_prepared", None)  # or the next trainer would leave it without autocast
+    assert dtypes <= {torch.bfloat16}, "TRL did not run in bf16"
     return marks[-1] - marks[-2], reference_seconds[-1]
 
 
