@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback
 
+from cgpo_lightning import CGPODataModule, CGPOModule
 from cgpo_lightning.rewards import LogitsReward, Reward
 
 
@@ -48,3 +49,35 @@ class Interrupt(Callback):
             torch.save = lambda value, path, **k: send() if str(path).endswith("meta.pt") else save(value, path, **k)
         else:
             send()
+
+
+class IPO(CGPOModule):
+    def __init__(self, policy: str, target: float = 0.5, **options):
+        super().__init__(policy, **options)
+
+    def loss(self, branches):
+        chosen, rejected = branches.pairs()
+        margin = chosen.log_ratio / chosen.length - rejected.log_ratio / rejected.length
+        return chosen.mean_by_prefix((margin - self.hparams.target) ** 2)
+
+
+class WithOwnParameter(CGPOModule):
+    """One parameter is used by the loss, and one by a term that is added to the step."""
+
+    def __init__(self, policy: str, **options):
+        super().__init__(policy, **options)
+        self.scale, self.offset = torch.nn.Parameter(torch.ones(())), torch.nn.Parameter(torch.zeros(2))
+
+    def loss(self, branches):
+        return super().loss(branches) * self.scale
+
+    def training_step(self, step, batch_idx):
+        return super().training_step(step, batch_idx) + (self.offset - 1).square().sum()
+
+
+class OwnData(CGPODataModule):
+    pass
+
+
+def first_and_last(confidences):
+    return [0, len(confidences) - 1]

@@ -1,6 +1,7 @@
 """The manual's `bash` and `python` blocks, run page by page with a tiny model in place of the real one."""
 
 import glob
+import importlib
 import re
 import shlex
 import shutil
@@ -48,6 +49,7 @@ def test_a_pages_examples_run(page, llama, monkeypatch):
     monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [zlib.crc32(text.encode()) % 2 == 0 for text in texts])
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for language, code in blocks(page):
+        importlib.invalidate_caches()
         run_shell(code) if language == "bash" else exec(code, {})
     assert [path for path in Path().iterdir() if path.name != "cache"]
 

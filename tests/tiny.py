@@ -180,8 +180,13 @@ def relative_error(actual, expected, start=None):
     return (error / size).sqrt().item()
 
 
-def whole(tensors):
+def full_tensors(tensors):
     return {name: (t.full_tensor() if hasattr(t, "full_tensor") else t).detach().clone() for name, t in tensors.items()}
+
+
+def weights(module):
+    """The trainable weights, by the Hugging Face model's names."""
+    return full_tensors({name: weight for name, weight in module.model.hf.named_parameters() if weight.requires_grad})
 
 
 class Gradients(Callback):
@@ -191,7 +196,9 @@ class Gradients(Callback):
         self.steps = []
 
     def on_before_optimizer_step(self, trainer, module: LightningModule, optimizer):
-        self.steps.append(whole(module.weights.gradients))
+        self.steps.append(
+            full_tensors({n: w.grad for n, w in module.model.hf.named_parameters() if w.grad is not None})
+        )
 
 
 def make_trainer(**options):
@@ -200,11 +207,11 @@ def make_trainer(**options):
     return Trainer(**quiet | defaults | options)
 
 
-def fit(folder, pairs=None, model=None, data=None, ckpt_path=None, **trainer):
+def fit(folder, pairs=None, model=None, data=None, ckpt_path=None, kind=CGPOModule, **trainer):
     """At a constant 1e-3 unless `model` says otherwise. `pairs` is a list or a path."""
     if isinstance(pairs, list):
         pairs = write_jsonl(f"pairs-{os.getpid()}.jsonl", pairs)
-    module = CGPOModule(folder, **{"learning_rate": 1e-3, "schedule": "constant", "warmup_ratio": 0} | (model or {}))
+    module = kind(folder, **{"learning_rate": 1e-3, "schedule": "constant", "warmup_ratio": 0} | (model or {}))
     datamodule = CGPODataModule(folder, pairs=pairs, **data or {})
     make_trainer(**trainer).fit(module, datamodule=datamodule, ckpt_path=ckpt_path)
     return module
@@ -212,7 +219,7 @@ def fit(folder, pairs=None, model=None, data=None, ckpt_path=None, **trainer):
 
 def metric(run, name):
     """A column of metrics.csv. `run` is a module or a folder."""
-    folder = Path(run) if isinstance(run, str | Path) else run.data.run.folder
+    folder = Path(run) if isinstance(run, str | Path) else run.trainer.datamodule.run.folder
     with (folder / "metrics.csv").open() as file:
         return [float(row[name]) for row in csv.DictReader(file) if row[name]]
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import tiny
 import torch
 from lightning.pytorch.strategies import DDPStrategy
-from plugins import Scripted
+from plugins import Scripted, WithOwnParameter
 
 from cgpo_lightning import CGPOError, CGPOStrategy, RunCheckpoint
-from cgpo_lightning.training import accuracy
+from cgpo_lightning.training import sharding
 
 llama, wide, hybrid, one_rank_checkpoint = sys.argv[1:]
 results = {}
@@ -25,10 +25,10 @@ def fit(name, strategy, folder, pairs, model=None, data=None, callbacks=(), **tr
     module = tiny.fit(folder, pairs, {"token_budget": 50} | (model or {}), data, **trainer)
     results[name] = {
         "gradients": seen.steps,
-        "weights": tiny.whole(module.weights.values()),
-        "run": module.data.run.folder,
-        "reference": module.data.store.reference,
-        "inv_freq": module.policy.model.model.rotary_emb.inv_freq,
+        "weights": tiny.weights(module),
+        "run": module.trainer.datamodule.run.folder,
+        "reference": module.trainer.datamodule.store.reference,
+        "inv_freq": module.model.hf.model.rotary_emb.inv_freq,
     }
     return module
 
@@ -38,6 +38,10 @@ for strategy in ("fsdp", "ddp"):
     for count in (1, 3, 7):
         fit(f"{strategy}-{count}", strategy, llama, f"{count}.jsonl", gradient_clip_val=0.05, **SAVED)
     fit(f"{strategy}-from-one", strategy, llama, "7.jsonl", gradient_clip_val=0.05, ckpt_path=one_rank_checkpoint)
+    module = fit(f"{strategy}-own", strategy, llama, "7.jsonl", kind=WithOwnParameter, gradient_clip_val=0.05, **SAVED)
+    results[f"{strategy}-own"]["of each rank"] = module.model.ranks.gather(
+        [module.scale.item(), *module.offset.tolist()]
+    )
     fit(f"{strategy}-bf16", strategy, wide, "7.jsonl", precision="bf16-mixed").export(f"{strategy}-export")
 fit(
     "resident",
@@ -52,7 +56,7 @@ fit("hybrid", "fsdp", hybrid, "3.jsonl", data={"validation_problems": "arithmeti
 torch.compiler.set_stance("force_eager")  # torchao would compile its update for every shape
 for optimizer in ("adamw_8bit", "adamw_8bit_stochastic"):
     options = {"model": {"optimizer": optimizer}, "precision": "bf16-mixed"}
-    run = fit(optimizer, "fsdp", wide, "3.jsonl", **options, **SAVED).data.run
+    run = fit(optimizer, "fsdp", wide, "3.jsonl", **options, **SAVED).trainer.datamodule.run
     fit(f"{optimizer}-resumed", "fsdp", wide, "3.jsonl", **options, ckpt_path=run.checkpoints / "step-1.ckpt")
 
 for name, problems, model in [
@@ -63,7 +67,7 @@ for name, problems, model in [
     ("lockstep-idle", 1, {}),
 ]:
     if name == "lockstep":
-        accuracy.has_room_for = lambda _: False
+        sharding.has_room_for = lambda _: False
     data = {"validation_problems": f"arithmetic:{problems}", "max_new_tokens": 40, "validation_fraction": 0.2}
     fit(f"accuracy-{name}", "fsdp", llama, "7.jsonl", model, data)
 

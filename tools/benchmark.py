@@ -65,7 +65,7 @@ class Bench:
         if options.shape:  # in a process of its own, or this one would keep a part of the GPU
             self.model = self.side("random_model", folder=str(self.scratch / "model"), shape=options.shape)["folder"]
         self.config, self.limit, self.rates = AutoConfig.from_pretrained(self.model), self.side("matrix_rate"), {}
-        print(f"bf16 products: {self.limit['flops'] / 1e12:.2f} TFLOP/s. Memory: {self.limit['bytes'] / 1e9:.0f} GB/s.")
+        print(f"Products: {self.limit['flops'] / 1e12:.2f} TFLOP/s. Memory: {self.limit['bytes'] / 1e9:.0f} GB/s.")
 
     def side(self, name, **options):
         with tempfile.TemporaryDirectory(dir=self.scratch) as scratch:
@@ -216,6 +216,7 @@ def main():
     parser.add_argument("--stages", nargs="+", choices=stages, default=stages)
     parser.add_argument("--workloads", nargs="+", choices=TRAINING, default=list(TRAINING))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16", help="of the train stage")
     parser.add_argument("--model", help="a hub id or folder; by default SmolLM2-135M-Instruct")
     parser.add_argument("--shape", choices=["7b", "small", "toy"], help="random weights of this shape instead")
     parser.add_argument("--pairs", type=int, help="pairs in the timed step")
@@ -225,6 +226,7 @@ def main():
     parser.add_argument("--max_new_tokens", type=int, default=256)
     parser.add_argument("--peer_sizes", default="{}", help='batch sizes to try, such as {"plain": [1, 2, 4]}')
     options = parser.parse_args()
+    os.environ["CGPO_BENCH_PRECISION"] = options.precision
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options, scratch)
         for stage in options.stages:

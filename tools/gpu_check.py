@@ -26,11 +26,11 @@ from cgpo_lightning.models.attention import BLOCKED, FLASH_ATTN, TORCH_FLASH
 from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.sampling.interface import Decoding, Request
-from cgpo_lightning.sampling.policy import make_sampler
+from cgpo_lightning.sampling.responder import make_sampler
 from cgpo_lightning.storage.tables import write_jsonl
+from cgpo_lightning.training.model import TrainableModel
 from cgpo_lightning.training.options import ModelOptions
 from cgpo_lightning.training.ranks import Ranks
-from cgpo_lightning.training.weights import load_weights
 
 
 class Skipped(Exception):
@@ -67,11 +67,9 @@ class Check:
 
     def load(self, window, dtype=torch.bfloat16, **options):
         source, options = ModelSource(self.models[window]), ModelOptions(**{"compile": False} | options)
-        weights = load_weights(
-            source, options, Placement(self.device, dtype), Ranks(self.device), None, frozen=False, seed=0
-        )
-        assert weights.model.on_tree, "the probe refused the tree"
-        return weights
+        model = TrainableModel(source, options, Placement(self.device, dtype), Ranks(self.device))
+        assert model.on_tree, "the probe refused the tree"
+        return model
 
     def plain(self, window):
         return AutoModelForCausalLM.from_pretrained(
@@ -82,42 +80,44 @@ class Check:
         logits = model(torch.tensor([prefix + branch], device=self.device)).logits[0, len(prefix) - 1 : -1]
         return logits.log_softmax(-1)[range(len(branch)), branch]
 
-    def against_plain(self, weights, window, pairs):
+    def against_plain(self, model, window, pairs):
         prefixes = [pair["prefix_ids"] for pair in pairs for _ in range(2)]
         branches = [pair[side] for pair in pairs for side in ("chosen_ids", "rejected_ids")]
-        plain, exact = self.plain(window), weights.model.placement.dtype == torch.float32
+        plain, exact = self.plain(window), model.placement.dtype == torch.float32
         expected = torch.cat([self.plain_logprobs(plain, *row) for row in zip(prefixes, branches, strict=True)])
-        actual = weights.model(weights.model.continuations(prefixes, branches))
+        with model.compute_weights():
+            actual = model(model.continuations(prefixes, branches))
         (actual.sum() + expected.sum()).backward()
         within((actual - expected).abs().mean().item(), 1e-3 if exact else 0.05, "log-probability error")
-        error = relative_error(weights.gradients.values(), [weight.grad for weight in plain.parameters()])
-        weights.drop_gradients()
+        error = relative_error(*([weight.grad for weight in side.parameters()] for side in (model, plain)))
+        model.zero_grad()
         return within(error, 1e-3 if exact else 0.1, "gradient error")
 
     def attention(self, kernel, dtype):
         need(self.gpu or kernel == BLOCKED, "a GPU")
         need(kernel != FLASH_ATTN or find_spec("flash_attn"), "flash-attn")
         for window in self.models:
-            weights = self.load(window, dtype)
-            weights.model.kernel = kernel
-            result = self.against_plain(weights, window, self.pairs)
+            model = self.load(window, dtype)
+            model.kernel = kernel
+            result = self.against_plain(model, window, self.pairs)
         return result
 
     def compile(self):
-        weights = self.load(48, compile=True, activation_checkpointing=True)
-        self.against_plain(weights, 48, self.pairs[:5])
+        model = self.load(48, compile=True, activation_checkpointing=True)
+        self.against_plain(model, 48, self.pairs[:5])
         with torch.compiler.set_stance("fail_on_recompile"):
-            return self.against_plain(weights, 48, self.pairs[5:]) + ", and no recompilation at a new length"
+            return self.against_plain(model, 48, self.pairs[5:]) + ", and no recompilation at a new length"
 
     @torch.no_grad()
     def decoding(self, graphs):
         need(self.gpu or not graphs, "a GPU")
         requests = [Request(pair["prefix_ids"], 8 + 9 * n, seed=n) for n, pair in enumerate(self.pairs)]
         for window in self.models:
-            sampler, plain, errors = make_sampler(self.load(window).model, 10, graphs=graphs), self.plain(window), []
-            for request, done in zip(
-                requests, sampler.sample(requests, Decoding(stop_ids=frozenset(), temperature=1)), strict=True
-            ):
+            model, plain, errors = self.load(window), self.plain(window), []
+            with model.compute_weights():
+                decoding = Decoding(stop_ids=frozenset(), temperature=1)
+                completions = make_sampler(model, 10, graphs=graphs).sample(requests, decoding)
+            for request, done in zip(requests, completions, strict=True):
                 assert len(done.ids) == request.max_new_tokens
                 errors.append(
                     self.plain_logprobs(plain, request.prompt_ids, done.ids).cpu()

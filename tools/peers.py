@@ -1,5 +1,6 @@
 """What a user would otherwise run: a plain DPO loop, TRL, and the method written on `generate`."""
 
+import os
 import time
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, GenerationConfig, TrainerCallback
 
 BETA, RATE = 0.1, 5e-7
+BF16 = os.environ.get("CGPO_BENCH_PRECISION", "bf16") == "bf16"
+"""The precision of training, on every side. `benchmark.py --precision` sets it."""
 
 
 def now(device):
@@ -56,13 +59,13 @@ def plain_loop(folder, steps, size, device, small):
 
     batches, references, marks = [by_length(step, size, pair_length) for step in steps], [], []
     for step in batches:
-        with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16, BF16):
             references.append([margins(batch) for batch in step])
         marks.append(now(device))
     reference_seconds, marks = marks[-1] - marks[-2], []
     for pairs, step, scores in zip(steps, batches, references, strict=True):
         for batch, reference in zip(step, scores, strict=True):
-            with torch.autocast(device, torch.bfloat16):
+            with torch.autocast(device, torch.bfloat16, BF16):
                 loss = -F.logsigmoid(BETA * (margins(batch) - reference)).sum() / len(pairs)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -99,7 +102,7 @@ def trl_trainer(folder, steps, size, device, scratch, small):
     config = {
         "per_device_train_batch_size": size,
         "max_steps": 1,
-        "bf16": True,
+        "bf16": BF16,
         "use_cpu": device == "cpu",
         "gradient_checkpointing": False,
         "precompute_ref_log_probs": True,
@@ -123,7 +126,7 @@ def trl_trainer(folder, steps, size, device, scratch, small):
             callbacks=[Clock()],
         ).train()
         vars(model).pop("_is_accelerate_prepared", None)  # or the next trainer would leave it without autocast
-    assert dtypes <= {torch.bfloat16}, "TRL did not run in bf16"
+    assert dtypes <= {torch.bfloat16 if BF16 else torch.float32}, "TRL ran in another precision"
     return marks[-1] - marks[-2], reference_seconds[-1]
 
 

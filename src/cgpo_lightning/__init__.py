@@ -8,7 +8,9 @@ _HOMES = {
     "CGPODataModule": "datamodule",
     "CGPOModule": "module",
     "CGPOStrategy": "training.strategy",
-    "RunCheckpoint": "training.saving",
+    "RunCheckpoint": "callbacks.saving",
+    "fit": "pipeline",
+    "tune_process": "commands.process",
     "CGPOError": "errors",
 }
 __all__ = list(_HOMES)

@@ -7,20 +7,20 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from cgpo_lightning.commands.importing import import_for_good
+from cgpo_lightning.commands.process import import_for_good
 from cgpo_lightning.errors import CGPOError, first_line
 
 VERBS = {
     "fit": ("training", "build or reuse pairs, train, and export a Hugging Face model"),
     "validate": ("training", "measure the loss and accuracy of a model or checkpoint on held-out data"),
     "build": ("training", "build pairs with fit's config and write them to a file, without training"),
-    "export": ("plain", "turn a checkpoint into a Hugging Face model"),
-    "evaluate": ("plain", "measure a model's accuracy on a benchmark"),
-    "grade": ("plain", "grade responses that were made elsewhere"),
-    "compare": ("plain", "compare results, with paired intervals and p-values"),
-    "report": ("plain", "write the HTML page of a run or a pairs file"),
-    "cache": ("plain", "show what the cache holds, or clear it"),
-    "configs": ("plain", "list the shipped configs, or copy them"),
+    "export": ("functions", "turn a checkpoint into a Hugging Face model"),
+    "evaluate": ("functions", "measure a model's accuracy on a benchmark"),
+    "grade": ("functions", "grade responses that were made elsewhere"),
+    "compare": ("functions", "compare results, with paired intervals and p-values"),
+    "report": ("functions", "write the HTML page of a run or a pairs file"),
+    "cache": ("functions", "show what the cache holds, or clear it"),
+    "configs": ("functions", "list the shipped configs, or copy them"),
 }
 _HELP = f"""usage: cgpo VERB [options]        (or: python -m cgpo_lightning VERB [options])
 

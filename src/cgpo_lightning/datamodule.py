@@ -1,20 +1,18 @@
 """Problems in, steps of preference pairs out."""
 
-import os
+import shutil
 import signal
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pyarrow as pa
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.callbacks import ModelCheckpoint
 
-from cgpo_lightning.errors import require
+from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.grading import check_gradable
 from cgpo_lightning.log import log
@@ -22,33 +20,24 @@ from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import Summary, kept_pairs, write_pairs
 from cgpo_lightning.pairs.options import DataOptions
-from cgpo_lightning.pairs.ready_made import ready_made_candidates
+from cgpo_lightning.pairs.ready_made import ready_made_drafts
 from cgpo_lightning.pairs.store import PairStore
 from cgpo_lightning.problems.problem import Problem, require_gold
-from cgpo_lightning.sampling.policy import Policy
-from cgpo_lightning.storage.atomic import check_output, lock_file, produce_once
+from cgpo_lightning.run import Run, new_run_name
+from cgpo_lightning.sampling.responder import Responder
+from cgpo_lightning.storage.atomic import atomic, check_output, lock_file, produce_once
 from cgpo_lightning.storage.cache import cache_root
 from cgpo_lightning.storage.tables import write_jsonl
-from cgpo_lightning.training.ranks import Ranks
-from cgpo_lightning.training.run import Run, new_run_name
-from cgpo_lightning.training.steps import StepLoader, StepOrder
+from cgpo_lightning.training.ranks import Ranks, run_seed
+from cgpo_lightning.training.steps import Step, StepLoader, StepOrder
 from cgpo_lightning.training.strategy import compute_dtype
-
-_NO_EFFECT_ON_TRAINING = ("cache_dir", "shard_size", "decode_slots", "spread")
-
-
-def run_seed() -> int:
-    """What `seed_everything` was given."""
-    return int(os.environ.get("PL_GLOBAL_SEED", 42))
 
 
 class CGPODataModule(LightningDataModule):
     trainer: Any
-    run: Run
-    store: PairStore
 
     def __init__(self, policy: str, run_dir: str | None = None, **options: Any) -> None:
-        """Builds preference pairs in cached stages, or takes ready-made ones.
+        """Builds preference pairs in cached stages when they are first needed, or takes ready-made ones.
 
         Args:
             policy: The model to sample from: a hub id or a folder.
@@ -57,6 +46,8 @@ class CGPODataModule(LightningDataModule):
         super().__init__()
         self.source, self.run_dir = ModelSource(str(policy)), run_dir
         self.options = DataOptions(**options)
+        # Loggers get these with the prefix `data.`, since the module has options of the same names.
+        self.save_hyperparameters({"policy": str(policy), **self.options.as_plain_values()}, logger=False)
 
     @property
     def seed(self) -> int:
@@ -77,10 +68,10 @@ class CGPODataModule(LightningDataModule):
         check_gradable(problem.gold for problem in problems)
         return problems
 
-    def policy(self, placement: Placement, source: ModelSource | None = None) -> Policy:
+    def responder(self, placement: Placement, source: ModelSource | None = None) -> Responder:
         """The policy, or with `source` another model that is prompted as it is."""
         options = self.options
-        return Policy(
+        return Responder(
             source or self.source,
             options.template,
             placement,
@@ -99,7 +90,7 @@ class CGPODataModule(LightningDataModule):
     ) -> Summary:
         """Write the pairs to a .jsonl or .parquet file, and if asked all sampled responses to a .jsonl file."""
         options, output = self.options, Path(output).expanduser()
-        ranks = ranks or Ranks(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        ranks = ranks or self._ranks
         inputs = options.problems, options.pairs, options.samples, options.validation_problems
         check_output(output, inputs, (".jsonl", ".parquet"))
         if samples_output:
@@ -115,59 +106,80 @@ class CGPODataModule(LightningDataModule):
     def _pairs(self, placement: Placement, ranks: Ranks) -> tuple[Build, Iterator[pa.Table]]:
         ranks.require_shared(cache_root(self.options.cache_dir), "data.cache_dir")
         held_out = {problem.id for problem in self.validation_problems}
-        build = Build(self.options, self.policy(placement), self.seed, held_out, ranks.rank, ranks.size)
-        candidates = ready_made_candidates(build) if self.options.pairs else build.candidates()
-        return build, kept_pairs(candidates, build.summary)
+        build = Build(self.options, self.responder(placement), self.seed, held_out, ranks.rank, ranks.size)
+        drafts = ready_made_drafts(build) if self.options.pairs else build.drafts()
+        return build, kept_pairs(drafts, build.summary)
 
-    def setup(self, stage: str) -> None:
-        trainer, ranks = self.trainer, Ranks.of(self.trainer)
-        trainer.lightning_module.check_setup()
-        if not hasattr(self, "store"):
-            root = Path(trainer.default_root_dir).absolute()
-            ranks.require_shared(Path(self.run_dir or root), "run folder (trainer.default_root_dir)")
-            self.run = Run(Path(self.run_dir).absolute() if self.run_dir else root / ranks.first(new_run_name()))
-            if self.run_dir:
-                require(
-                    self.run.pairs.exists(), f"{self.run.pairs} is missing. Keep a checkpoint with its run's folder."
-                )
-            else:
-                build, pairs = self._pairs(Placement(ranks.device, compute_dtype(trainer.precision)), ranks)
-                produce_once(self.run.pairs, lambda path: write_pairs(path, pairs, build.summary))
-            self.store = PairStore(self.run.pairs, self.options.validation_fraction, self.seed)
-            log.info("%s\nRun folder: %s", self.store.summary, self.run.folder)
-        for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
-                callback.dirpath = str(self.run.checkpoints)
-        if stage == "fit" and not (len(self.store.validation) or self.validation_problems):
-            trainer.limit_val_batches = 0
+    @property
+    def _ranks(self) -> Ranks:
+        if self.trainer:
+            return Ranks.of(self.trainer)
+        return Ranks(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+    @property
+    def would_sample(self) -> bool:
+        """Whether the pairs are still to be made from the policy's stored weights."""
+        return not (self.options.pairs or self.run_dir or "store" in vars(self))
+
+    @cached_property
+    def run(self) -> Run:
+        folder = Path(self.run_dir).expanduser().absolute() if self.run_dir else self._new_folder()
+        self._ranks.require_shared(folder.parent, "run folder (trainer.default_root_dir)")
+        return Run(folder)
+
+    def _new_folder(self) -> Path:
+        root = Path(self.trainer.default_root_dir if self.trainer else "runs")
+        return root.absolute() / self._ranks.first(new_run_name())
+
+    def start_new_run(self) -> None:
+        """Take the same pairs into a new folder."""
+        earlier, self.run = self.run, Run(self._new_folder())
+        if self._ranks.rank == 0:
+            with atomic(self.run.pairs) as draft:
+                shutil.copyfile(earlier.pairs, draft)
+
+    @cached_property
+    def store(self) -> PairStore:
+        """The run's pairs. With several ranks, all must ask for them together the first time."""
+        path, ranks = self.run.pairs, self._ranks
+        if self.run_dir:
+            require(path.exists(), f"{path} is missing. Keep a checkpoint with its run's folder.")
+        else:
+            dtype = compute_dtype(self.trainer.precision) if self.trainer else fastest_dtype(ranks.device)
+            build, pairs = self._pairs(Placement(ranks.device, dtype), ranks)
+            produce_once(path, lambda path: write_pairs(path, pairs, build.summary))
+        return PairStore(path, self.options.validation_fraction, self.seed)
 
     @cached_property
     def order(self) -> StepOrder:
         return StepOrder(self.store, self.options.pairs_per_step, run_seed(), by_problem=self.options.group_by_problem)
 
     def train_dataloader(self) -> StepLoader:
-        pack, trainer = self.trainer.lightning_module.pack, self.trainer
-        return StepLoader(self.order.steps_per_epoch, lambda step: pack(self.order[step]), lambda: trainer.global_step)
+        position = self.trainer and (lambda: self.trainer.global_step)
+        return StepLoader(self.order.steps_per_epoch, lambda step: self._step(self.order[step]), position)
 
-    def val_dataloader(self) -> StepLoader:
-        pack, size, indices = self.trainer.lightning_module.pack, self.options.pairs_per_step, self.store.validation
-        if not len(indices) and self.trainer.state.fn == "validate":
+    def val_dataloader(self) -> StepLoader | list[StepLoader]:
+        size, indices = self.options.pairs_per_step, self.store.validation
+        if not len(indices) and self.trainer and self.trainer.state.fn == "validate":
             log.info("No pairs are held out (data.validation_fraction=0), so the loss is over all of them.")
             indices = self.store.train
+        if not len(indices) and not self.validation_problems:
+            return []
         # With no pairs, one empty step still lets Lightning run the validation in which accuracy is measured.
-        return StepLoader(max(1, -(-len(indices) // size)), lambda step: pack(indices[step * size :][:size]))
+        return StepLoader(max(1, -(-len(indices) // size)), lambda step: self._step(indices[step * size :][:size]))
 
-    def training_options(self) -> dict[str, Any]:
-        """What must stay the same for a run to resume, as plain values."""
-        values = {f.name: getattr(self.options, f.name) for f in fields(self.options)}
-        values |= {"seed": self.seed, "reward": self.options.reward and self.options.reward.description()}
-        return {f"data.{name}": value for name, value in values.items() if name not in _NO_EFFECT_ON_TRAINING}
+    def _step(self, indices: Any) -> Step:
+        return Step.of(self.store, indices, self.options.group_by_problem)
+
+    @classmethod
+    def load_from_checkpoint(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise CGPOError("A checkpoint does not hold the reward. Make the data module anew, with the run as run_dir.")
 
     def on_exception(self, exception: BaseException) -> None:
         """Take down the ranks that this process started: they may be deep in a build, far from any collective."""
         if self.trainer.strategy.launcher and not isinstance(exception, SystemExit):
             self.trainer.strategy.launcher.kill(signal.SIGKILL)
-        if hasattr(self, "run") and not self.run.pairs.exists():
+        if "run" in vars(self) and not self.run.pairs.exists():
             with suppress(OSError):
                 lock_file(self.run.pairs).unlink(missing_ok=True)
                 self.run.folder.rmdir()

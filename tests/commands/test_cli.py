@@ -146,7 +146,8 @@ def wandb_records(run):
             place += -place % 32768 if -place % 32768 < 7 else 0
 
 
-def test_two_trials_of_a_shipped_sweep_run_offline_on_two_ranks_and_build_once(llama):  # fault 28
+def test_two_trials_of_a_shipped_sweep_run_offline_on_two_ranks_and_build_once(llama):
+    # A second W&B run must not abort on the first one's config.
     from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
     sweep = yaml.safe_load((shipped_configs() / "sweeps/beta-learning-rate.yaml").read_text())

@@ -39,11 +39,11 @@ def test_results_keep_the_rows_and_hold_generates_greedy_output(llama, capsys):
 def test_a_stopped_evaluation_goes_on_from_its_last_shard(llama, monkeypatch):
     answer, calls = answering.Answering.__call__, []
 
-    def stop_once(self, policy, questions, advance):
+    def stop_once(self, responder, questions, advance):
         calls.append(len(questions))
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return answer(self, policy, questions, advance)
+        return answer(self, responder, questions, advance)
 
     expected = evaluate(llama, "arithmetic:3", reasoning=True, cache_dir="other")
     monkeypatch.setattr(answering.Answering, "__call__", stop_once)
@@ -60,7 +60,8 @@ def test_generating_here_and_grading_elsewhere_gives_the_same_file(llama):
     assert tiny.read_jsonl("graded.jsonl") == evaluate(llama, "arithmetic:4")
 
 
-def test_an_export_brings_its_template_and_a_mismatch_is_reported(llama, capsys):  # fault 5
+def test_an_export_brings_its_template_and_a_mismatch_is_reported(llama, capsys):
+    # A prompt other than the trained one changes the score.
     tiny.fit(llama, tiny.make_pairs(2), None, {"template": "alpaca"}, max_steps=1).export("model")
     assert {row["template"] for row in evaluate("model", "arithmetic:4")} == {"alpaca"}
     with pytest.raises(CGPOError, match="differs from 'alpaca'"):
@@ -114,7 +115,8 @@ def test_named_benchmarks_read_their_real_layouts(monkeypatch):
     assert "# YOUR CODE HERE" in read["livecodebench-v6"][0].question
 
 
-def test_a_run_that_collapses_says_so_in_its_last_lines_and_its_card(models, capsys):  # fault 17
+def test_a_run_that_collapses_says_so_in_its_last_lines_and_its_card(models, capsys):
+    # The margin can grow while the model collapses.
     folder, tokenizer = shutil.copytree(models("llama", initializer_range=0.02), "policy"), tiny.make_tokenizer()
     model = tiny.plain_model(folder)
     rows = torch.tensor([tokenizer.encode(f"Q {n} A:7</s>") for n in range(30, 60)])

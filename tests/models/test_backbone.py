@@ -23,14 +23,15 @@ def logprobs(model, pairs):
 
 @pytest.mark.parametrize("kernel", [BLOCKED, TORCH_FLASH, FLASH_ATTN])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
-def test_every_kernel_equals_unshared_sequences_and_leaks_nothing(models, monkeypatch, kernel, kind):  # fault 15
+def test_every_kernel_equals_unshared_sequences_and_leaks_nothing(models, monkeypatch, kernel, kind):
+    # Packed sequences must not see each other.
     flash_stand_in.install(monkeypatch, kernel)
     fast, plain, pairs = tiny.fast_model(models(kind)), tiny.plain_model(models(kind)), tiny.make_pairs(12)
     assert fast.kernel == ("plain" if (kind, kernel) == ("gemma2", TORCH_FLASH) else kernel)
     actual, expected = logprobs(fast, pairs), tiny.plain_logprobs(plain, pairs)
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-5)
     (actual.sum() + expected.sum()).backward()
-    gradients = [{name: w.grad for name, w in model.named_parameters()} for model in (fast.model, plain)]
+    gradients = [{name: w.grad for name, w in model.named_parameters()} for model in (fast.hf, plain)]
     assert tiny.relative_error(*gradients) < 1e-4
 
     pairs[3]["chosen_ids"] = [token ^ 1 for token in pairs[3]["chosen_ids"]]
@@ -52,9 +53,9 @@ def test_the_comparison_notices_a_missing_window_or_soft_cap(models, kind, remov
     expected = tiny.plain_logprobs(tiny.plain_model(models(kind)), pairs)
     assert fast.on_tree and (logprobs(fast, pairs) - expected).abs().max() < 1e-3
     if removed == "final cap":
-        fast.model.config.final_logit_softcapping = None
+        fast.hf.config.final_logit_softcapping = None
     if removed == "window":
-        fast.model.config.sliding_window = 0
+        fast.hf.config.sliding_window = 0
     for block in fast.blocks:
         if removed != "final cap":
             setattr(block.self_attn, *(("cgpo_window", 0) if removed == "window" else ("attn_logit_softcapping", None)))

@@ -17,7 +17,8 @@ def test_chunked_logprobs_equal_a_full_softmax_in_values_and_gradients(softcap, 
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_a_long_sum_from_bf16_logits_is_as_exact_as_fp64():  # fault 10
+def test_a_long_sum_from_bf16_logits_is_as_exact_as_fp64():
+    # Low-precision sums give coarse rewards.
     torch.manual_seed(0)
     linear, targets = nn.Linear(4, 5000, bias=False).bfloat16(), torch.randint(5000, (500,))
     states = torch.eye(4).bfloat16()[torch.randint(4, (500,))] * 16  # so that the logits are exact in any order

@@ -30,7 +30,8 @@ def build(folder, problems=None, **options):
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 @torch.no_grad()
-def test_pairs_obey_the_method_when_recomputed_with_a_plain_forward_pass(models, kind):  # and fault 2
+def test_pairs_obey_the_method_when_recomputed_with_a_plain_forward_pass(models, kind):
+    # A branch must not get an EOS that it never had.
     summary, pairs, responses = build(models(kind), tiny.make_problems(40))
     model, tokenizer = tiny.plain_model(models(kind)), tiny.make_tokenizer()
 
@@ -118,6 +119,22 @@ def test_editing_a_rewards_source_rebuilds_the_forks(llama, monkeypatch):
         firsts.append([(pair["chosen_ids"][0], pair["rejected_ids"][0]) for pair in pairs])
     assert summary.computed == {"samples": 0, "forks": 20, "branches": 20}
     assert firsts[0] == [first[::-1] for first in firsts[1]]
+
+
+def test_editing_the_choice_of_branches_rebuilds_them(llama, monkeypatch):
+    build(llama)
+    monkeypatch.setattr("cgpo_lightning.method.best_and_worst", lambda rewards: (3, 1))
+    summary, pairs, _ = build(llama)
+    assert summary.computed == {"samples": 0, "forks": 0, "branches": 20}
+    assert all([p["chosen_ids"][0], p["rejected_ids"][0]] == p["candidate_ids"][3:0:-2] for p in pairs)
+
+
+@pytest.mark.parametrize(
+    ("picked", "message"), [(99, "line 1: the fork rule gave .99"), (0.5, "whole"), ([], "20 with no place")]
+)
+def test_a_fork_rule_must_name_positions(llama, picked, message):
+    with pytest.raises(CGPOError, match=message):
+        build(llama, fork_rule=lambda confidences: picked)
 
 
 def test_repeated_rows_and_samples_differ_and_other_rows_do_not_matter(llama):

@@ -19,7 +19,8 @@ def texts(pair):
     return [TOKENIZER.decode(pair[f"{part}_ids"]) for part in ("prefix", "chosen", "rejected")]
 
 
-def test_ids_reach_the_model_as_they_are_though_their_text_encodes_otherwise(llama):  # fault 1
+def test_ids_reach_the_model_as_they_are_though_their_text_encodes_otherwise(llama):
+    # A prompt must not tokenize differently once its answer is joined on.
     letters = [TOKENIZER.convert_tokens_to_ids(letter) for letter in "apples"]
     pair = {"prefix_ids": letters[:3], "chosen_ids": letters[3:], "rejected_ids": letters[4:]}
     assert TOKENIZER.encode("apples", add_special_tokens=False) != letters
@@ -30,7 +31,9 @@ def test_ids_reach_the_model_as_they_are_though_their_text_encodes_otherwise(lla
     )
 
 
-def test_plain_text_gets_no_template_and_no_eos_and_a_merged_token_goes_to_the_branch(llama):  # faults 1 and 2
+def test_plain_text_gets_no_template_and_no_eos_and_a_merged_token_goes_to_the_branch(llama):
+    # A prompt must not tokenize differently once its answer is joined on; a branch must not get an EOS that it never
+    # had.
     [pair] = convert(llama, [{"prompt": "Ada has ", "chosen": "more apples", "rejected": "more sum"}])[1]
     assert texts(pair) == ["<s>Ada has", " more apples", " more sum"]
 
@@ -79,7 +82,8 @@ def test_recut_pairs_follow_the_policys_own_confidence(llama):
     assert summary.dropped.get("with identical branches", 0) == 6 - len(expected)
 
 
-def test_unusable_pairs_are_dropped_with_a_count_and_none_left_is_an_error(llama):  # fault 4
+def test_unusable_pairs_are_dropped_with_a_count_and_none_left_is_an_error(llama):
+    # Truncation must not leave an empty branch.
     [good] = tiny.make_pairs(1)
     bad = [good | {"prefix_ids": [5] * 512}, good | {"chosen_ids": []}, good | {"chosen_ids": good["rejected_ids"]}]
     summary, pairs = convert(llama, [*bad, good])

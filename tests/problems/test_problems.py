@@ -41,7 +41,8 @@ def test_columns_can_be_named():
 
 @pytest.mark.parametrize("bos", [True, False])
 @pytest.mark.parametrize("template", [*TEMPLATES, "<s>Q: {question}", "chat:Think: {question}"])
-def test_a_prompt_has_at_most_one_bos(bos, template):  # fault 3
+def test_a_prompt_has_at_most_one_bos(bos, template):
+    # BOS must not appear twice.
     prompter = Prompter(tiny.make_tokenizer(bos), template)
     [ids] = prompter.encode([prompter.text(Problem("What is {x}?"))])
     assert ids.count(tiny.BOS) == (ids[0] == tiny.BOS) == (bos or template.startswith("<s>"))

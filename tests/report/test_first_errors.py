@@ -1,9 +1,9 @@
 import pytest
 
 from cgpo_lightning.errors import CGPOError
+from cgpo_lightning.report.batches import read_batches
 from cgpo_lightning.report.first_errors import FirstErrors
 from cgpo_lightning.report.page import report
-from cgpo_lightning.report.source import read_batches
 
 TOKENS = ["So", " 2", " +", " 2", " is", " 5"]  # the fork, " +", is characters 4 and 5
 

@@ -11,7 +11,7 @@ from transformers import (
 from cgpo_lightning import CGPOError, rewards
 from cgpo_lightning.models.source import ModelSource
 from cgpo_lightning.problems.problem import Problem
-from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.sampling.responder import Responder
 
 QUESTION = "Is ки a tag, or <extra_0>? a ки"
 RESPONSE = " the sum\n\nis"
@@ -20,17 +20,17 @@ TEXTS = [RESPONSE + ending for ending in (" ", "\ufffd", "", " apples", "7")]
 
 @pytest.fixture(scope="module")
 def fork(llama):
-    policy = Policy(ModelSource(llama), "alpaca", tiny.FP32)
+    responder = Responder(ModelSource(llama), "alpaca", tiny.FP32)
 
     def encode(text):
-        return policy.tokenizer.encode(text, add_special_tokens=False)
+        return responder.tokenizer.encode(text, add_special_tokens=False)
 
     candidates = [*encode(" "), encode("é")[0], tiny.EOS, *encode(" apples"), *encode("7")]
     problem = Problem(QUESTION)
-    [prompt] = policy.prompt_ids([problem])
+    [prompt] = responder.prompt_ids([problem])
     ids = {"prompt_ids": prompt.tolist(), "response_ids": encode(RESPONSE), "candidate_ids": candidates}
     return rewards.Fork(
-        problem=problem, **ids, candidate_probabilities=[], policy=policy, temperature=1, room=1, seed=0
+        problem=problem, **ids, candidate_probabilities=[], responder=responder, temperature=1, tokens_left=1, seed=0
     )
 
 
@@ -49,7 +49,7 @@ def test_a_candidate_can_be_a_space_half_a_character_or_eos(fork):
 def test_a_step_tag_preset_equals_the_documented_procedure(fork, preset, ids, good_and_bad, start):
     folder = tiny.save_step_tag_model("prm", ids, good_and_bad)
     model, tokenizer = tiny.plain_model(folder), ModelSource(folder).tokenizer
-    start, expected = start or fork.policy.prompter.text(fork.problem), []
+    start, expected = start or fork.responder.prompter.text(fork.problem), []
     for text in TEXTS:
         tokens = tokenizer.encode(f"{start}{text} ки", add_special_tokens=False)
         assert tokens[-1] == ids[0] and tokens.count(ids[0]) > 1

@@ -6,40 +6,46 @@ from cgpo_lightning.models.source import ModelSource
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.rewards import Fork, RolloutReward
 from cgpo_lightning.sampling.interface import Completion
-from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.sampling.responder import Responder
 
 
-def make_fork(policy, gold, response, candidates, room=6):
+def make_fork(responder, gold, response, candidates, tokens_left=6):
     def encode(text):
-        return policy.tokenizer.encode(text, add_special_tokens=False)
+        return responder.tokenizer.encode(text, add_special_tokens=False)
 
     ids = {"prompt_ids": encode("Ada has apples."), "response_ids": encode(response)}
     ids["candidate_ids"] = [token for text in candidates for token in encode(text)]
     return Fork(
-        problem=Problem("Q", gold), **ids, candidate_probabilities=[], policy=policy, temperature=1, room=room, seed=0
+        problem=Problem("Q", gold),
+        **ids,
+        candidate_probabilities=[],
+        responder=responder,
+        temperature=1,
+        tokens_left=tokens_left,
+        seed=0,
     )
 
 
 def test_a_score_is_the_share_of_rollouts_that_reach_the_answer(llama):
-    policy = Policy(ModelSource(llama), None, tiny.FP32)
-    two, three = policy.tokenizer.convert_tokens_to_ids(["2", "3"])
+    responder = Responder(ModelSource(llama), None, tiny.FP32)
+    two, three = responder.tokenizer.convert_tokens_to_ids(["2", "3"])
 
     def sample(requests, *_):
         assert len({request.seed for request in requests}) == len(requests) == 8  # none for the EOS
         return [Completion([two if n % 4 else three, tiny.EOS], [], "eos") for n in range(len(requests))]
 
-    policy.sample = sample
+    responder.sample = sample
     reward = RolloutReward(rollouts=4)
-    forks = [make_fork(policy, {"answer": "412"}, "The answer is 4", ["1", "5", "</s>"])]
-    forks.append(make_fork(policy, {"answer": "4"}, "The answer is 4", ["1", ".", "</s>"], room=0))
+    forks = [make_fork(responder, {"answer": "412"}, "The answer is 4", ["1", "5", "</s>"])]
+    forks.append(make_fork(responder, {"answer": "4"}, "The answer is 4", ["1", ".", "</s>"], tokens_left=0))
     assert reward.score(forks) == [[0.75, 0, 0], [0, 1, 1]]
     reward.release()
 
 
 def test_a_forks_rollouts_share_one_prefill(llama):
-    policy, sizes = Policy(ModelSource(llama), None, tiny.FP32, slots=2), []
-    fork = make_fork(policy, {"answer": "1"}, " the sum is then", "1234")
-    policy.model.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    responder, sizes = Responder(ModelSource(llama), None, tiny.FP32, slots=2), []
+    fork = make_fork(responder, {"answer": "1"}, " the sum is then", "1234")
+    responder.model.hf.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
     RolloutReward().score([fork])
     assert sizes[0] == len(fork.prompt_ids + fork.response_ids) and max(sizes[1:]) == 2
 

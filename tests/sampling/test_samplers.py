@@ -8,13 +8,13 @@ from scipy.stats import chisquare
 from cgpo_lightning.models.attention import FLASH_ATTN, TORCH_FLASH
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.sampling import decode
-from cgpo_lightning.sampling.draw import attach_candidates, draw
+from cgpo_lightning.sampling.draw import draw, top_tokens
 from cgpo_lightning.sampling.generate import GenerateLoop
-from cgpo_lightning.sampling.interface import Completion, Decoding, Request
-from cgpo_lightning.sampling.policy import make_sampler
+from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.sampling.responder import make_sampler
 
 STOPS = frozenset(tiny.STOP_IDS[:4])
-DECODING = Decoding(stop_ids=STOPS, temperature=0.7, candidates=8)
+DECODING = Decoding(stop_ids=STOPS, temperature=0.7, top_tokens=8)
 
 
 def make_requests(count=14):
@@ -23,13 +23,12 @@ def make_requests(count=14):
 
 
 def assert_same(actual, expected):
-    assert [(c.ids, c.finish, c.candidate_ids) for c in actual] == [
-        (c.ids, c.finish, c.candidate_ids) for c in expected
-    ]
+    assert [(c.ids, c.finish, c.top_ids) for c in actual] == [(c.ids, c.finish, c.top_ids) for c in expected]
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_confidences_and_candidates_are_those_of_a_plain_forward_pass(models, kind):  # and fault 6
+def test_confidences_and_candidates_are_those_of_a_plain_forward_pass(models, kind):
+    # `generate` reports scores after its own filters.
     folder = models(kind, generation={"do_sample": True, "top_k": 3, "repetition_penalty": 2.0, "temperature": 0.2})
     requests, plain = make_requests(8), tiny.plain_model(folder)
     for request, completion in zip(
@@ -39,7 +38,7 @@ def test_confidences_and_candidates_are_those_of_a_plain_forward_pass(models, ki
         logits = plain(torch.tensor([[*request.prompt_ids, *ids]])).logits[0, len(request.prompt_ids) - 1 : -1]
         probabilities = (logits / 0.7).softmax(-1)
         assert completion.confidences == pytest.approx(probabilities[range(len(ids)), ids].tolist(), rel=2e-3)
-        assert completion.candidate_ids == probabilities[np.argmin(completion.confidences)].topk(8).indices.tolist()
+        assert completion.top_ids == probabilities[np.argmin(completion.confidences)].topk(8).indices.tolist()
         assert not STOPS & set(ids[:-1])
         assert ids[-1] in STOPS if completion.finish == "eos" else len(ids) == request.max_new_tokens
 
@@ -69,7 +68,7 @@ def test_a_soft_capped_model_on_flash_attn_samples_through_generate_and_still_sc
     flash_stand_in.install(monkeypatch, FLASH_ATTN)
     model = tiny.fast_model(models("gemma2"))
     assert_same(make_sampler(model).sample(requests, DECODING), expected)
-    assert model.kernel == FLASH_ATTN and model.model.config._attn_implementation == "cgpo"
+    assert model.kernel == FLASH_ATTN and model.hf.config._attn_implementation == "cgpo"
 
 
 def test_greedy_output_equals_generate(llama):
@@ -95,7 +94,7 @@ def test_bf16_with_prepacked_weights_stays_near_fp32_and_leaves_the_model_as_it_
 
 def test_a_finished_row_holds_no_one_up(llama):
     model, rows = tiny.fast_model(llama), []
-    model.model.lm_head.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    model.hf.lm_head.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
     requests = [Request([3, 4, 5], length, seed=0) for length in (30, *[2] * 10)]
     make_sampler(model, 2).sample(requests, Decoding(stop_ids=frozenset(), temperature=1))
     assert rows == [2] * 20 + [1] * 10
@@ -118,7 +117,6 @@ def test_token_frequencies_fit_the_softmax(vary, top_p):
 
 
 def test_equal_probabilities_go_to_the_lower_id():
-    completion, probabilities = Completion([], [], "eos"), torch.full((1, 500), 1e-3)
+    probabilities = torch.full((1, 500), 1e-3)
     probabilities[0, [400, 30]] = 0.25
-    attach_candidates([completion], probabilities, 4)
-    assert completion.candidate_ids == [30, 400, 0, 1]
+    assert top_tokens(probabilities, 4)[0][0] == [30, 400, 0, 1]

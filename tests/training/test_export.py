@@ -8,7 +8,7 @@ import torch
 from cgpo_lightning import CGPOError, RunCheckpoint
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.sampling.interface import Decoding, Request
-from cgpo_lightning.sampling.policy import make_sampler
+from cgpo_lightning.sampling.responder import make_sampler
 from cgpo_lightning.training.export import export
 
 PAIRS = tiny.make_pairs(4)
@@ -26,14 +26,15 @@ for folder in sys.argv[1:]:
 """
 
 
-def test_the_export_alone_gives_the_same_prompt_stops_and_greedy_output(models):  # faults 3 and 27
+def test_the_export_alone_gives_the_same_prompt_stops_and_greedy_output(models):
+    # BOS must not appear twice; an export must keep its chat template and its stops.
     expected = []
     for name, folder, template in (("chat", models("llama"), None), ("alpaca", models("llama", chat=False), "alpaca")):
         module = tiny.fit(folder, PAIRS, None, {"template": template}, max_steps=2)
         module.export(name)
-        policy = module.data.policy(tiny.FP32)
+        policy = module.trainer.datamodule.responder(tiny.FP32)
         [prompt] = policy.prompt_ids([Problem("Why?")])
-        [completion] = make_sampler(module.policy).sample(
+        [completion] = make_sampler(module.model).sample(
             [Request(prompt, 30, 0)], Decoding(stop_ids=policy.stop_ids, temperature=0)
         )
         expected.append(f"{sorted(policy.stop_ids)} {prompt.tolist() + completion.ids}")
@@ -48,7 +49,7 @@ def test_the_export_is_the_trained_model_in_the_dtype_it_computed_in(models, kin
     module.export("model")
     loaded = tiny.named_weights(tiny.plain_model("model", "auto"))
     assert {weight.dtype for weight in loaded.values()} == {torch.bfloat16}
-    assert tiny.relative_error(loaded, tiny.named_weights(module.policy.model)) == 0
+    assert tiny.relative_error(loaded, {name: w.bfloat16() for name, w in tiny.weights(module).items()}) == 0
 
 
 def test_the_card_has_the_recipe_and_no_local_path(llama, tmp_path):
@@ -66,11 +67,11 @@ def test_an_export_replaces_nothing_and_needs_the_model_it_came_from(llama, mode
         callbacks=[RunCheckpoint()],
         enable_checkpointing=True,
     )
-    checkpoint = str(module.data.run.checkpoints / "step-1.ckpt")
+    checkpoint = str(module.trainer.datamodule.run.checkpoints / "step-1.ckpt")
     with pytest.raises(CGPOError, match="not empty"):
         export(checkpoint, "policy")
     with pytest.raises(CGPOError, match="is not the model"):
         export(checkpoint, "model", policy=models("qwen2"))
     Path("policy").rename("moved")
     export(checkpoint, "model", policy="moved")
-    assert tiny.relative_error(tiny.named_weights(tiny.plain_model("model")), module.weights.values()) == 0
+    assert tiny.relative_error(tiny.named_weights(tiny.plain_model("model")), tiny.weights(module)) == 0

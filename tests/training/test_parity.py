@@ -4,26 +4,27 @@ import pytest
 import tiny
 import torch
 
-from cgpo_lightning.training.loss import learning_rate, pair_metrics
+from cgpo_lightning import CGPOModule
+from cgpo_lightning.method import Branches
+from cgpo_lightning.training.optimizers import learning_rate
 from cgpo_lightning.training.options import ModelOptions
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_loss_gradients_and_updates_equal_plain_dpo_at_any_token_budget(models, kind):  # and fault 16
+def test_loss_gradients_and_updates_equal_plain_dpo_at_any_token_budget(models, kind):
+    # The split of a step must not change its gradient.
     folder, pairs = models(kind), tiny.make_pairs(7)
     losses, gradients, weights = tiny.plain_dpo(folder, pairs)
     start = tiny.named_weights(tiny.plain_model(folder))
     for budget in (1, 70, 4096):
         seen = tiny.Gradients()
         module = tiny.fit(folder, pairs, {"token_budget": budget}, max_steps=3, callbacks=[seen])
-        assert module.policy.on_tree == (kind != "lfm2")
+        assert module.model.on_tree == (kind != "lfm2")
         assert tiny.metric(module, "train/loss") == pytest.approx(losses, abs=1e-4)
         assert tiny.relative_error(seen.steps[0], gradients[0]) < 1e-5
         assert tiny.relative_error(seen.steps[2], gradients[2]) < 1e-3
         # GPT-2's key bias has no true gradient, and Adam scales its rounding noise up to full steps.
-        assert tiny.relative_error(tiny.whole(module.weights.values()), weights, start) < (
-            3e-2 if kind == "gpt2" else 2e-3
-        )
+        assert tiny.relative_error(tiny.weights(module), weights, start) < (3e-2 if kind == "gpt2" else 2e-3)
 
 
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
@@ -33,7 +34,7 @@ def test_clipping_bounds_the_gradient_and_the_unclipped_norm_is_logged(llama, al
     norm = torch.nn.utils.get_total_norm(gradient.values())
     module = tiny.fit(llama, pairs, max_steps=1, gradient_clip_val=0.01, gradient_clip_algorithm=algorithm)
     state = module.trainer.optimizers[0].state
-    applied = {name: state[weight]["exp_avg"] * 10 for name, weight in module.weights.optimized.items()}
+    applied = {name: state[weight]["exp_avg"] * 10 for name, weight in module.model.hf.named_parameters()}
     expected = {name: g * 0.01 / norm if algorithm == "norm" else g.clamp(-0.01, 0.01) for name, g in gradient.items()}
     assert tiny.relative_error(applied, expected) < 1e-4
     assert tiny.metric(module, "train/grad_norm") == pytest.approx([norm.item()], rel=1e-4)
@@ -47,14 +48,18 @@ def test_bf16_gradients_follow_fp32s_and_accumulate_in_fp32(models):
 
 
 def test_known_values_of_the_loss():
-    logprobs, reference, lengths = (
-        torch.tensor([[-6.0, -9.0]]),
-        torch.tensor([[-6 - 2 * math.log(3), -9]]),
-        torch.tensor([4]),
+    branches = Branches(
+        logprob=torch.tensor([-9.0, -6.0]),
+        reference=torch.tensor([-9, -6 - 2 * math.log(3)]),
+        length=torch.tensor([7, 4]),
+        label=torch.tensor([False, True]),
+        prefix=torch.tensor([0, 0]),
+        prefix_count=1,
+        pair_indices=torch.tensor([[1], [0]]),
     )
 
     def loss(**options):
-        return pair_metrics(logprobs, reference, lengths, ModelOptions(beta=0.5, **options))[0, 0].item()
+        return CGPOModule("unused", beta=0.5, **options).loss(branches).item()
 
     assert loss() == pytest.approx(math.log(4 / 3))
     assert loss(label_smoothing=0.1) == pytest.approx(0.9 * math.log(4 / 3) + 0.1 * math.log(4))

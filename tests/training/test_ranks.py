@@ -8,6 +8,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from plugins import WithOwnParameter
 
 from cgpo_lightning import RunCheckpoint
 from cgpo_lightning.cli import main
@@ -36,7 +37,7 @@ def results(tmp_path_factory, llama, wide, models):
             llama,
             wide,
             models("lfm2"),
-            one.data.run.checkpoints / "step-1.ckpt",
+            one.trainer.datamodule.run.checkpoints / "step-1.ckpt",
         )
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
         tiny.finish(tiny.start(*torchrun, *script))
@@ -51,9 +52,9 @@ def assert_equals_one_process(result, folder, pairs, clip=0.05, first_step=0):
 
 @pytest.mark.parametrize("count", [1, 3, 7])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_two_ranks_give_the_gradients_and_the_update_of_one(
-    results, llama, strategy, count
-):  # faults 13, 16, 20, 21, 24
+def test_two_ranks_give_the_gradients_and_the_update_of_one(results, llama, strategy, count):
+    # Scoring the reference must work on shards; the split of a step must not change its gradient; clipping by norm must
+    # work on shards; uneven shares must not hang; tied weights must stay tied.
     result, pairs = results[f"{strategy}-{count}"], PAIRS[:count]
     assert_equals_one_process(result, llama, pairs)
     assert result["reference"] == pytest.approx(
@@ -61,6 +62,18 @@ def test_two_ranks_give_the_gradients_and_the_update_of_one(
     )
     norm = torch.nn.utils.get_total_norm(result["gradients"][0].values()).item()
     assert tiny.metric(result["run"], "train/grad_norm")[0] == pytest.approx(norm, rel=1e-5)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_subclasss_own_parameters_train_on_two_ranks_as_on_one(results, llama, strategy):
+    result = results[f"{strategy}-own"]
+    one = tiny.fit(llama, PAIRS, kind=WithOwnParameter, max_steps=3, gradient_clip_val=0.05)
+    assert result["of each rank"] == [pytest.approx([one.scale.item(), *one.offset.tolist()], abs=1e-6)] * 2
+    assert tiny.metric(result["run"], "train/grad_norm") == pytest.approx(tiny.metric(one, "train/grad_norm"), rel=1e-4)
+    assert (
+        WithOwnParameter.load_from_checkpoint(result["run"] / "checkpoints/step-3.ckpt").scale
+        == result["of each rank"][0][0]
+    )
 
 
 def test_a_sharded_resident_reference_and_the_plain_path_agree_too(results, llama, models):
@@ -74,10 +87,11 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(results, llama, strateg
     seen, checkpoint = tiny.Gradients(), results[f"{strategy}-7"]["run"] / "checkpoints/step-1.ckpt"
     shutil.copy(results["folder"] / "7.jsonl", ".")
     module = tiny.fit(llama, "7.jsonl", max_steps=3, gradient_clip_val=0.05, ckpt_path=checkpoint, callbacks=[seen])
-    assert_equals_one_process({"gradients": seen.steps, "weights": module.weights.values()}, llama, PAIRS, first_step=1)
+    assert_equals_one_process({"gradients": seen.steps, "weights": tiny.weights(module)}, llama, PAIRS, first_step=1)
 
 
-def test_a_sharded_checkpoint_exports_in_one_process_and_stays_tied(results):  # faults 24 and 25
+def test_a_sharded_checkpoint_exports_in_one_process_and_stays_tied(results):
+    # Tied weights must stay tied; a model saved from shards must load.
     export(str(results["fsdp-7"]["run"] / "checkpoints/step-3.ckpt"), "model")
     model = tiny.plain_model("model")
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -85,10 +99,12 @@ def test_a_sharded_checkpoint_exports_in_one_process_and_stays_tied(results):  #
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_bf16_on_two_ranks_casts_as_on_one(results, wide, strategy):  # faults 7, 9 and 19
+def test_bf16_on_two_ranks_casts_as_on_one(results, wide, strategy):
+    # Rewards must be zero before any update; Lightning can round a batch to bf16; rounded rotary frequencies make
+    # training differ from inference.
     result, seen = results[f"{strategy}-bf16"], tiny.Gradients()
     one = tiny.fit(wide, PAIRS, {"token_budget": 50}, max_steps=1, precision="bf16-mixed", callbacks=[seen])
-    assert result["reference"] == pytest.approx(one.data.store.reference, abs=0.02)
+    assert result["reference"] == pytest.approx(one.trainer.datamodule.store.reference, abs=0.02)
     assert tiny.relative_error(result["gradients"][0], seen.steps[0]) < 0.01
     assert tiny.metric(result["run"], "train/loss")[0] == pytest.approx(math.log(2), abs=1e-3)
     assert {weight.dtype for weight in result["weights"].values()} == {torch.float32}
@@ -98,7 +114,8 @@ def test_bf16_on_two_ranks_casts_as_on_one(results, wide, strategy):  # faults 7
 
 
 @pytest.mark.parametrize("optimizer", ["adamw_8bit", "adamw_8bit_stochastic"])
-def test_sharded_8_bit_state_resumes_exactly(results, optimizer):  # fault 26
+def test_sharded_8_bit_state_resumes_exactly(results, optimizer):
+    # 8-bit state must survive sharding and saving.
     assert tiny.relative_error(results[f"{optimizer}-resumed"]["weights"], results[optimizer]["weights"]) == 0
     assert tiny.metric(results[optimizer]["run"], "train/loss")[-1] < 0.69
 
@@ -115,7 +132,9 @@ def test_accuracy_on_a_sharded_policy_decodes_as_one_process(results, llama, nam
         results[f"accuracy-{name}"],
     )
     for step in ("before", "step-3"):
-        assert tiny.read_jsonl(two["run"] / f"accuracy/{step}.jsonl") == tiny.read_jsonl(one.data.run.results(step))
+        assert tiny.read_jsonl(two["run"] / f"accuracy/{step}.jsonl") == tiny.read_jsonl(
+            one.trainer.datamodule.run.results(step)
+        )
     assert tiny.metric(two["run"], "val/loss") == pytest.approx(tiny.metric(one, "val/loss"), abs=1e-3)
 
 
@@ -124,7 +143,8 @@ def test_unshared_folders_and_sharded_qlora_are_refused(results):
     assert "cannot be sharded" in results["qlora"]
 
 
-def test_a_build_that_outlasts_the_collective_time_out_succeeds(results):  # fault 22
+def test_a_build_that_outlasts_the_collective_time_out_succeeds(results):
+    # A long or failed build must not hang the other ranks.
     assert len(tiny.metric(results["slow-build"]["run"], "train/loss")) == 1
 
 
@@ -146,7 +166,8 @@ def start_two(folder, **env):
 
 
 @pytest.mark.parametrize("rank", "01")
-def test_a_rank_that_fails_while_building_ends_the_job_with_its_error(llama, rank):  # fault 22
+def test_a_rank_that_fails_while_building_ends_the_job_with_its_error(llama, rank):
+    # A long or failed build must not hang the other ranks.
     process = start_two(llama, FAIL_ON_RANK=rank, SLEEP="300")
     assert "this reward broke" in tiny.finish(process, code=None) and process.returncode
     others = [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == os.getcwd() and p.pid != os.getpid()]

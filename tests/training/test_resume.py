@@ -17,7 +17,8 @@ COSINE = {"schedule": "cosine", "warmup_ratio": 0.1}
 
 @pytest.mark.parametrize("saver", ["ours", "lightning, by step", "lightning, by epoch"])
 @pytest.mark.parametrize("limits", [{"max_epochs": 3}, {"max_steps": 8, "val_check_interval": 2}], ids=str)
-def test_resuming_from_any_step_ends_as_an_unbroken_run(llama, saver, limits):  # fault 23
+def test_resuming_from_any_step_ends_as_an_unbroken_run(llama, saver, limits):
+    # Resuming in mid-epoch must not replay data.
     def fit(callbacks, **more):
         data = {"pairs_per_step": 2, "validation_fraction": 0.25}
         return tiny.fit(llama, PAIRS, COSINE, data, callbacks=callbacks, enable_checkpointing=True, **limits, **more)
@@ -27,12 +28,15 @@ def test_resuming_from_any_step_ends_as_an_unbroken_run(llama, saver, limits):  
         RunCheckpoint(1, keep=99) if saver == "ours" else ModelCheckpoint(filename="{step}", save_top_k=-1, **every)
     )
     unbroken = fit([callback])
-    losses, paths = tiny.metric(unbroken, "train/loss"), list(unbroken.data.run.checkpoints.glob("*.ckpt"))
+    losses, paths = (
+        tiny.metric(unbroken, "train/loss"),
+        list(unbroken.trainer.datamodule.run.checkpoints.glob("*.ckpt")),
+    )
     assert len(losses) == limits.get("max_steps", 9) and len(paths) >= 3
     for path in paths:
         resumed = fit([RunCheckpoint(99)], ckpt_path=path)
         assert tiny.metric(resumed, "train/loss") == losses[int(path.stem[5:]) :]
-        assert tiny.relative_error(resumed.weights.values(), unbroken.weights.values()) == 0
+        assert tiny.relative_error(tiny.weights(resumed), tiny.weights(unbroken)) == 0
 
 
 def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
@@ -55,16 +59,17 @@ def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     [left] = Path("runs").glob("*/checkpoints/*")
     resumed, unbroken = (tiny.fit(llama, PAIRS, ckpt_path=path, **options) for path in (left, None))
-    assert left.name == "step-1.ckpt" and tiny.relative_error(resumed.weights.values(), unbroken.weights.values()) == 0
+    assert left.name == "step-1.ckpt" and tiny.relative_error(tiny.weights(resumed), tiny.weights(unbroken)) == 0
 
 
 def test_lightnings_checkpoint_callback_can_keep_the_most_accurate_step(llama, monkeypatch):
     scores = iter([0.1, 0.2, 0.9, 0.3])
     monkeypatch.setattr("cgpo_lightning.training.accuracy.measure", lambda *_: next(scores, 0.3))
+    monkeypatch.setattr("cgpo_lightning.training.accuracy.conclude", lambda *_: None)
     best = ModelCheckpoint(monitor="val/accuracy", mode="max", filename="best-{step}")
     data = {"validation_problems": "arithmetic:2"}
     module = tiny.fit(llama, PAIRS, None, data, max_epochs=3, callbacks=[best], enable_checkpointing=True)
-    assert [path.name for path in module.data.run.checkpoints.iterdir()] == ["best-step=2.ckpt"]
+    assert [path.name for path in module.trainer.datamodule.run.checkpoints.iterdir()] == ["best-step=2.ckpt"]
 
 
 def test_a_checkpoint_never_replaces_a_folder_of_other_things(llama):
@@ -111,14 +116,15 @@ def test_slurms_warning_signal_saves_and_requeues(llama, monkeypatch):
     monkeypatch.setenv("INTERRUPT", "SIGUSR1 1 step 0")
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     monkeypatch.setattr(
-        "cgpo_lightning.training.saving.subprocess", SimpleNamespace(run=lambda words, **_: calls.append(words))
+        "cgpo_lightning.callbacks.saving.subprocess", SimpleNamespace(run=lambda words, **_: calls.append(words))
     )
     with pytest.raises(SystemExit, match="143"):
         main(command(llama, "runs"))
     assert calls == [["scontrol", "requeue", "77"]] and list(Path("runs").glob("*/checkpoints/step-1.ckpt"))
 
 
-def test_a_changed_option_is_refused_by_name_and_last_takes_it_for_another_run(llama, capsys):  # fault 29
+def test_a_changed_option_is_refused_by_name_and_last_takes_it_for_another_run(llama, capsys):
+    # An option given on resuming must not be ignored.
     main(command(llama, "runs"))
     checkpoint = max(Path("runs").glob("*/checkpoints/*"))
     for option in ("model.beta=0.9", "data.pairs_per_step=3", "trainer.max_epochs=5", "seed_everything=1"):

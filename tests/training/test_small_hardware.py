@@ -33,11 +33,11 @@ def test_stochastic_rounding_keeps_the_movement_of_a_tiny_rate(wide):
         )
         start = tiny.saved_weights(wide)
         return torch.cat(
-            [(w.detach().float() - start[n]).flatten() for n, w in module.weights.values().items() if w.ndim > 1]
+            [(w.detach().float() - start[n]).flatten() for n, w in tiny.weights(module).items() if w.ndim > 1]
         ), module
 
     (ideal, _), (rounded, module) = movement("adamw"), movement("adamw_8bit_stochastic")
-    assert module.weights.values()[UP].dtype == torch.bfloat16 and not module.weights.masters
+    assert tiny.weights(module)[UP].dtype == torch.bfloat16
     assert (rounded @ ideal / (ideal @ ideal)).item() == pytest.approx(1, abs=0.1)
 
 
@@ -57,8 +57,8 @@ def test_each_mode_resumes_exactly_and_exports_from_its_checkpoint(wide, options
         return tiny.fit(wide, PAIRS, options, max_steps=4, precision="bf16-mixed", **saver, **more)
 
     unbroken = fit()
-    folder = unbroken.data.run.checkpoints
-    assert tiny.relative_error(fit(ckpt_path=folder / "step-2.ckpt").weights.values(), unbroken.weights.values()) == 0
+    folder = unbroken.trainer.datamodule.run.checkpoints
+    assert tiny.relative_error(tiny.weights(fit(ckpt_path=folder / "step-2.ckpt")), tiny.weights(unbroken)) == 0
     assert tiny.metric(unbroken, "train/loss")[-1] < 0.69
     assert all(
         ("lora_" in name) == ("lora_rank" in options) for name in read_weights(folder / "step-4.ckpt", torch.float32)
@@ -99,5 +99,6 @@ def test_a_merged_adapter_stays_in_fp32_if_bf16_would_round_it_away(wide, rate, 
     adapted = tiny.plain_logprobs(PeftModel.from_pretrained(tiny.plain_model(wide), "model/adapter"), PAIRS)
     merged = tiny.plain_logprobs(tiny.plain_model("model"), PAIRS)
     assert (merged - adapted).abs().mean() < 0.1 * (adapted - base).abs().mean()
-    with pytest.raises(CGPOError, match="holds an adapter"):  # fault 14
+    with pytest.raises(CGPOError, match="holds an adapter"):
+        # An adapter as the policy would leave the wrong reference.
         tiny.fit("model/adapter", PAIRS)

@@ -24,7 +24,7 @@ def one_line_errors(verb: str) -> Iterator[None]:
         yield
     except ArgumentError as error:
         require(
-            not re.search(r"model\.policy.*(required|value: None)", str(error), re.DOTALL),
+            not re.search(r"model\.(init_args\.)?policy.*(required|value: None)", str(error), re.DOTALL),
             "model.policy is not set. Add --model.policy with a hub id or a folder.",
         )
         message = re.sub(r"\s+", " ", str(error))[:600].rstrip(". ")
@@ -67,3 +67,19 @@ def _find(name: str) -> str:
     except UnicodeDecodeError:
         raise CGPOError(f"{name} is not UTF-8 text. Save it again as UTF-8.") from None
     return str(path)
+
+
+def names_a_class(arguments: list[str], section: str) -> bool:
+    """Whether a flag or a config names a class for `model` or `data`. If none does, the section holds plain options."""
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        text, value = argument.removeprefix(f"--{section}="), None
+        if before in ("--config", "-c") and (argument.lstrip().startswith("{") or Path(argument).is_file()):
+            config = yaml.safe_load(argument if argument.lstrip().startswith("{") else Path(argument).read_bytes())
+            value = config.get(section, config.get(f"{section}.class_path")) if isinstance(config, dict) else None
+        elif before == f"--{section}" or text != argument:
+            value = yaml.safe_load(Path(text).read_bytes()) if Path(text).is_file() else text
+        elif argument.startswith((f"--{section}.class_path", f"--{section}.help")):
+            return True
+        if "class_path" in (value or ()) or (isinstance(value, str) and re.fullmatch(r"[\w.]+(?<!\.yaml)", value)):
+            return True
+    return False

@@ -8,7 +8,7 @@ import numpy as np
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.sampling.interface import Decoding, Request
-from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
 from cgpo_lightning.storage.shards import Advance
 
@@ -32,16 +32,18 @@ class Answering:
         require(self.temperature >= 0, f"temperature={self.temperature} must be 0 (greedy) or more.")
         require(0 < self.top_p <= 1, f"top_p={self.top_p} must be above 0 and at most 1.")
 
-    def __call__(self, policy: Policy, questions: Sequence[Question], advance: Advance = int) -> list[dict[str, Any]]:
+    def __call__(
+        self, responder: Responder, questions: Sequence[Question], advance: Advance = int
+    ) -> list[dict[str, Any]]:
         """A prompt that fills the context gets an empty response, which counts as cut off and as wrong."""
         rows = [{"problem_id": q.problem_id, "sample": q.sample, "response": "", "cut_off": True} for q in questions]
         requests = {
-            i: Request(q.prompt_ids, room, derive_seed(self.seed, q.problem_id, q.sample, "answer"))
+            i: Request(q.prompt_ids, limit, derive_seed(self.seed, q.problem_id, q.sample, "answer"))
             for i, q in enumerate(questions)
-            if (room := policy.room(len(q.prompt_ids), self.max_new_tokens)) > 0
+            if (limit := responder.response_limit(len(q.prompt_ids), self.max_new_tokens)) > 0
         }
-        decoding = Decoding(stop_ids=policy.stop_ids, temperature=self.temperature, top_p=self.top_p)
-        for i, completion in zip(requests, policy.sample(list(requests.values()), decoding, advance), strict=True):
-            text = policy.response_text(questions[i].prompt_ids, completion.ids)
+        decoding = Decoding(stop_ids=responder.stop_ids, temperature=self.temperature, top_p=self.top_p)
+        for i, completion in zip(requests, responder.sample(list(requests.values()), decoding, advance), strict=True):
+            text = responder.response_text(questions[i].prompt_ids, completion.ids)
             rows[i] |= {"response": text, "cut_off": completion.finish == "length"}
         return rows

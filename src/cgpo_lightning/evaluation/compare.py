@@ -10,6 +10,7 @@ from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.evaluation.plot import accuracy_plot
 from cgpo_lightning.evaluation.results import Results, read_results
 from cgpo_lightning.evaluation.statistics import accuracy, difference
+from cgpo_lightning.run import Run
 from cgpo_lightning.storage.atomic import write_text
 
 Table = list[list[str]]
@@ -111,10 +112,12 @@ def _escape(text: str) -> str:
 def _run_config(results: Results) -> Path:
     """The run that exported the model; else the one in whose folder the results lie."""
     exports = [Path(model).expanduser() for model in results.models if len(results.models) == 1]
-    runs = [export.parent for export in exports if export.name == "model"] + [*results.path.absolute().parents[:2]]
+    runs = [export.parent for export in exports if export == Run(export.parent).model] + [
+        *results.path.absolute().parents[:2]
+    ]
     for run in runs:
-        if (run / "config.yaml").is_file():
-            return run / "config.yaml"
+        if Run(run).config.is_file():
+            return Run(run).config
     raise CGPOError(
         f"{results.path}: no run folder found for its model ({', '.join(sorted(results.models)) or 'not named'}). "
         "Evaluate RUN/model, or move the results file into the run's folder, beside config.yaml."

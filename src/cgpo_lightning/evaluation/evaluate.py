@@ -18,7 +18,7 @@ from cgpo_lightning.evaluation.results import summarize
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization, fastest_dtype
 from cgpo_lightning.pairs.build import ids_digest
 from cgpo_lightning.problems.problem import Problem, require_gold
-from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.cache import cache_root, digest, entry
 from cgpo_lightning.storage.shards import Stage
@@ -82,33 +82,33 @@ class Evaluation:
         check_output(Path(self.output).expanduser(), [self.benchmark])
 
     def run(self, device: torch.device | None = None, rank: int = 0, world_size: int = 1) -> None:
-        policy = self._policy(device or torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        questions = self._questions(policy)
+        responder = self._responder(device or torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        questions = self._questions(responder)
         cache = cache_root(self.cache_dir)
         names = digest([(question.problem_id, question.sample) for question in questions])
-        key = policy.identity(cache), ids_digest(q.prompt_ids for q in questions), names, asdict(self._answering)
+        key = responder.identity(cache), ids_digest(q.prompt_ids for q in questions), names, asdict(self._answering)
         size = min(self.shard_size, -(-len(questions) // world_size))  # so that a small set uses every device
         stage = Stage(entry(cache, "responses", key, size), len(questions), size)
         stage.run(
             lambda span, advance: pa.Table.from_pylist(
-                self._answering(policy, questions[span.start : span.stop], advance)
+                self._answering(responder, questions[span.start : span.stop], advance)
             ),
             rank=rank,
             world_size=world_size,
         )
-        policy.release()
+        responder.release()
         if rank == 0:
-            output, responses = Path(self.output).expanduser(), self._responses(stage, policy)
+            output, responses = Path(self.output).expanduser(), self._responses(stage, responder)
             if self.grade:
                 write_graded(output, responses, len(questions))
             else:
                 write_jsonl(output, (response.row.original for response in responses))
             print(f"{self.model} on {self.benchmark}\n{summarize(output)}")
-            if over := sum(policy.room(len(question.prompt_ids), 1) < 1 for question in questions):
+            if over := sum(responder.response_limit(len(question.prompt_ids), 1) < 1 for question in questions):
                 print(f"Of those, {over:,} had a prompt that fills the model's context, and got no response.")
             print(f"Results: {output}")
 
-    def _policy(self, device: torch.device) -> Policy:
+    def _responder(self, device: torch.device) -> Responder:
         source = ModelSource(self.model)
         recipe = source.json(RECIPE_FILE)
         require(
@@ -119,27 +119,27 @@ class Evaluation:
         precision = self.precision or ("fp32" if recipe and source.config.dtype == torch.float32 else None)
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, None: fastest_dtype(device)}[precision]
         placement = Placement(device, dtype, self.spread)
-        return Policy(source, self.template, placement, slots=self.decode_slots, quantization=self.quantization)
+        return Responder(source, self.template, placement, slots=self.decode_slots, quantization=self.quantization)
 
     def _rows(self) -> Iterator[tuple[Row, Problem]]:
         return islice(read_benchmark(self.benchmark, self.question_column, self.answer_column), self.limit)
 
-    def _questions(self, policy: Policy) -> list[Question]:
+    def _questions(self, responder: Responder) -> list[Question]:
         """Check every row, and keep its prompt alone: LiveCodeBench's tests take gigabytes."""
         questions, seen, checked = [], Counter[str](), None
         for _, problem in self._rows():
             if self.grade:
                 require_gold(problem, "grading")
                 checked = check_tests(problem.gold, problem.where, checked)
-            [ids], first = policy.prompt_ids([problem]), seen[problem.id]
+            [ids], first = responder.prompt_ids([problem]), seen[problem.id]
             questions += [Question(problem.id, ids, first + n) for n in range(self._samples)]
             seen[problem.id] += self._samples
         require(questions, f"{self.benchmark} has no rows. It needs a header or keys, and at least one question.")
         return questions
 
-    def _responses(self, stage: Stage, policy: Policy) -> Iterator[Response]:
+    def _responses(self, stage: Stage, responder: Responder) -> Iterator[Response]:
         answers = (answer for table in stage.tables() for answer in table.to_pylist())
-        settings = {"model": policy.source.name, "benchmark": self.benchmark, "template": policy.prompter.name}
+        settings = {"model": responder.source.name, "benchmark": self.benchmark, "template": responder.prompter.name}
         for row, problem in self._rows():
             for answer in islice(answers, self._samples):
                 added: dict[str, Any] = ({"answer": problem.answer} if problem.answer else {}) | answer | settings

@@ -56,6 +56,25 @@ class Difference:
         )
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What training did to the accuracy."""
+
+    before: Accuracy
+    after: Accuracy
+    difference: Difference
+
+    def __str__(self) -> str:
+        text = f"Accuracy on {self.after.problems:,} validation problems\n"
+        text += f"  before  {self.before}\n  after   {self.after}\n  change  {self.difference}"
+        if self.difference.significantly_worse:
+            text += (
+                "\nThis model is significantly WORSE than the one it started from. Lower model.learning_rate, raise "
+                "model.beta, or set model.nll_weight."
+            )
+        return text
+
+
 def accuracy(outcomes: Outcomes) -> Accuracy:
     """With the Clopper-Pearson interval."""
     scores = _scores(outcomes)

@@ -1,7 +1,7 @@
 """A Hugging Face model behind one interface, on the prefix tree where that is proven right and else on plain rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -16,9 +16,9 @@ from cgpo_lightning.models.batching import split_by_budget
 from cgpo_lightning.models.blocked import plan_blocks
 from cgpo_lightning.models.guards import layer_windows, obstacle, rope_depends_on_length, short_windows
 from cgpo_lightning.models.head import Head
-from cgpo_lightning.models.lean import fuse_norms
-from cgpo_lightning.models.memory import reuse_freed_memory
+from cgpo_lightning.models.norms import fuse_norms
 from cgpo_lightning.models.source import Placement
+from cgpo_lightning.models.substitution import substituted
 from cgpo_lightning.models.tree import Ids, Packed, joined, pack_rows, pack_tree
 
 PLAIN = "plain"
@@ -27,7 +27,7 @@ PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
 
 @dataclass
-class Reading:
+class ModelInput:
     """Packed sequences, and the positions whose states are wanted."""
 
     packed: Packed
@@ -43,7 +43,8 @@ class Backbone(nn.Module):
 
     def __init__(self, model: Any, placement: Placement) -> None:
         super().__init__()
-        self.model = model
+        self.hf = model
+        """The Hugging Face model."""
         self.placement = placement
         self.kernel, self.compiled = PLAIN, False
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
@@ -51,10 +52,6 @@ class Backbone(nn.Module):
         self._own_implementation = model.config._attn_implementation
         self.train()
         fuse_norms(model)
-        if placement.device.type == "cpu":
-            reuse_freed_memory()
-        else:  # SDPA would prefer cuDNN on recent cards, which plans anew for each length
-            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode: it is the one switch for every kind of dropout and noise, and gradients still flow."""
@@ -73,50 +70,52 @@ class Backbone(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return [
             module
-            for module in self.model.modules()
-            if type(module).__name__.removeprefix("FSDP") in (self.model._no_split_modules or ())
+            for module in self.hf.modules()
+            if type(module).__name__.removeprefix("FSDP") in (self.hf._no_split_modules or ())
         ]
 
     def split(self, groups: Sequence[Sequence[Ids]], budget: int, multiple: int = 1) -> list[list[int]]:
-        if rope_depends_on_length(self.model.config.get_text_config()):
+        if rope_depends_on_length(self.hf.config.get_text_config()):
             budget = 1  # a longer neighbour in the batch would change the frequencies
         return split_by_budget(groups, budget, shared=self.on_tree, multiple=multiple)
 
-    def reading(self, sequences: Sequence[Ids], counts: Sequence[int]) -> Reading:
+    def pack(self, sequences: Sequence[Ids], counts: Sequence[int]) -> ModelInput:
         """Pack sequences, to read the last `counts[i]` positions of each. Needs no device."""
         # Matrix products are an eighth slower at an odd number of tokens.
         packed = pack_tree(sequences, multiple=8) if self.on_tree else pack_rows(sequences)
         positions = joined([path[len(path) - count :] for path, count in zip(packed.paths, counts, strict=True)])
         width = packed.input_ids.shape[1]
-        return Reading(packed, positions, tail=width - int((positions % width).min()))
+        return ModelInput(packed, positions, tail=width - int((positions % width).min()))
 
     def hidden(self, packed: Packed, attention: Attention | None = None) -> Tensor:  # -> (T, E)
         options = {}
         if packed.position_ids is not None:
             attention = attention or self.tree_attention(packed)
-            options = {"position_ids": self.send(packed.position_ids), "cgpo_attention": attention}
-        return self.model.base_model(input_ids=self.send(packed.input_ids), use_cache=False, **options)[0].flatten(0, 1)
+            options = {"position_ids": self.to_device(packed.position_ids), "cgpo_attention": attention}
+        return self.hf.base_model(input_ids=self.to_device(packed.input_ids), use_cache=False, **options)[0].flatten(
+            0, 1
+        )
 
     def tree_attention(self, packed: Packed) -> Attention:
         layout = packed.layout
         assert layout and packed.position_ids is not None
         if self.kernel != BLOCKED:
-            index, queries, keys = map(self.send, (layout.key_index, layout.query_offsets, layout.key_offsets))
+            index, queries, keys = map(self.to_device, (layout.key_index, layout.query_offsets, layout.key_offsets))
             return FlashTree(self.kernel, index, queries, keys, layout.longest)
         plans = {}
-        for window in set(layer_windows(self.model)):
+        for window in set(layer_windows(self.hf)):
             table, masks = plan_blocks(layout.ends, packed.position_ids[0].numpy(), window, self.placement.dtype)
-            plans[window] = table, self.send(masks)
+            plans[window] = table, self.to_device(masks)
         return BlockedTree(plans)
 
-    def states(self, reading: Reading) -> Tensor:  # -> (N, E)
-        hidden = self.hidden(reading.packed)
-        return hidden.index_select(0, self.send(reading.positions).to(hidden.device))
+    def states(self, inputs: ModelInput) -> Tensor:  # -> (N, E)
+        hidden = self.hidden(inputs.packed)
+        return hidden.index_select(0, self.to_device(inputs.positions).to(hidden.device))
 
-    def forward(self, reading: Reading) -> Tensor:
-        return self.states(reading)
+    def forward(self, inputs: ModelInput) -> Tensor:
+        return self.states(inputs)
 
-    def send(self, tensor: Tensor) -> Tensor:
+    def to_device(self, tensor: Tensor) -> Tensor:
         """Copy to the device without waiting for the work queued there."""
         if tensor.is_cpu and self.placement.device.type == "cuda":
             return tensor.pin_memory().to(self.placement.device, non_blocking=True)
@@ -125,33 +124,33 @@ class Backbone(nn.Module):
     def choose_path(self, all_agree: Callable[[bool], bool] = bool) -> Self:
         """Take the tree if the config allows it and a probe scores the same both ways, here and on all other ranks."""
         kernel = choose_kernel(self.placement.device, self.placement.dtype)
-        reason = obstacle(self.model, kernel)
+        reason = obstacle(self.hf, kernel)
         if all_agree(reason is None) and all_agree((reason := self._probe(kernel)) is None):
-            log.info("%s runs on the prefix tree, with the %s attention kernel.", type(self.model).__name__, kernel)
+            log.info("%s runs on the prefix tree, with the %s attention kernel.", type(self.hf).__name__, kernel)
         else:
             self.kernel = PLAIN
-            self.model.set_attn_implementation(self._own_implementation)
-            log.info("%s takes the plain path: %s.", type(self.model).__name__, reason or "another rank needs it")
+            self.hf.set_attn_implementation(self._own_implementation)
+            log.info("%s takes the plain path: %s.", type(self.hf).__name__, reason or "another rank needs it")
         return self
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
         """For calling the Hugging Face model directly, on padded rows."""
-        self.model.set_attn_implementation(self._own_implementation)
+        self.hf.set_attn_implementation(self._own_implementation)
         try:
             yield
         finally:
             if self.on_tree:
-                self.model.set_attn_implementation(IMPLEMENTATION)
+                self.hf.set_attn_implementation(IMPLEMENTATION)
 
     @torch.no_grad()
     def _probe(self, kernel: str) -> str | None:
-        ids = np.random.default_rng(0).integers(self.model.config.get_text_config().vocab_size, size=48)
+        ids = np.random.default_rng(0).integers(self.hf.config.get_text_config().vocab_size, size=48)
         sequences = [ids[:20], np.r_[ids[:12], ids[20:28]], np.r_[ids[:4], ids[28:38]], ids[38:]]
-        with short_windows(self.model):
+        with short_windows(self.hf):
             plain = self._probe_values(sequences)
             self.kernel = kernel
-            self.model.set_attn_implementation(IMPLEMENTATION)
+            self.hf.set_attn_implementation(IMPLEMENTATION)
             try:
                 difference = (self._probe_values(sequences) - plain).abs().mean().item()
             except torch.OutOfMemoryError:
@@ -163,7 +162,7 @@ class Backbone(nn.Module):
         return None if difference <= PROBE_TOLERANCE[self.placement.dtype] else f"a probe differs by {difference:.2g}"
 
     def _probe_values(self, sequences: Sequence[Ids]) -> Tensor:
-        states = self(self.reading(sequences, [len(ids) for ids in sequences])).float()
+        states = self(self.pack(sequences, [len(ids) for ids in sequences])).float()
         return states / states.std()
 
 
@@ -174,36 +173,49 @@ class LanguageModel(Backbone):
     def head(self) -> Head:
         if not self.on_tree:
             return Head(None)
-        softcap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
-        return Head(self.model.get_output_embeddings(), softcap or 0.0)
+        softcap = getattr(self.hf.config.get_text_config(), "final_logit_softcapping", None)
+        return Head(self.hf.get_output_embeddings(), softcap or 0.0)
 
-    def continuations(self, prefixes: Sequence[Ids], branches: Sequence[Ids]) -> Reading:
+    def compute_weights(self) -> AbstractContextManager[None]:
+        """Inside this block the model computes with copies of its weights, cast once to the compute dtype.
+
+        Gradients flow back to the real parameters. Sharded weights are left alone, since FSDP casts them itself.
+        """
+
+        def cast(weight: Tensor) -> Tensor:
+            copy = weight.to(self.placement.dtype)
+            return copy if copy is weight or copy.requires_grad else nn.Parameter(copy, weight.requires_grad)
+
+        return substituted(self, cast)
+
+    def continuations(self, prefixes: Sequence[Ids], branches: Sequence[Ids]) -> ModelInput:
         """Pack to score each branch after its prefix. A branch's last token is only a target."""
         counts = [len(branch) for branch in branches]
         inputs = [np.concatenate([prefix, branch])[:-1] for prefix, branch in zip(prefixes, branches, strict=True)]
         owners = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
-        return replace(self.reading(inputs, counts), targets=joined(branches), owners=owners)
+        return replace(self.pack(inputs, counts), targets=joined(branches), owners=owners)
 
-    def states(self, reading: Reading) -> Tensor:
+    def states(self, inputs: ModelInput) -> Tensor:
         if self.on_tree:
-            return super().states(reading)
-        input_ids, positions = self.send(reading.packed.input_ids), self.send(reading.positions)
-        logits = self.model(input_ids=input_ids, use_cache=False, logits_to_keep=reading.tail).logits
+            return super().states(inputs)
+        input_ids, positions = self.to_device(inputs.packed.input_ids), self.to_device(inputs.positions)
+        logits = self.hf(input_ids=input_ids, use_cache=False, logits_to_keep=inputs.tail).logits
         width = input_ids.shape[1]
         return logits[positions // width, positions % width - width]
 
-    def forward(self, reading: Reading) -> Tensor:  # -> (N,)
+    def forward(self, inputs: ModelInput) -> Tensor:  # -> (N,)
         """Each target's fp32 log-probability. Backbone and head run in one call, as FSDP needs for tied weights."""
-        assert reading.targets is not None
-        return self.head.logprobs(self.states(reading), self.send(reading.targets))
+        assert inputs.targets is not None
+        return self.head.logprobs(self.states(inputs), self.to_device(inputs.targets))
 
-    def branch_logprobs(self, reading: Reading) -> Tensor:  # -> (B,)
-        assert reading.owners is not None
-        with torch.autocast(self.placement.device.type, enabled=False):  # the weights' dtype alone sets the precision
-            logprobs = self(reading)
+    def branch_logprobs(self, inputs: ModelInput) -> Tensor:  # -> (B,)
+        assert inputs.owners is not None
+        with self.compute_weights(), torch.autocast(self.placement.device.type, enabled=False):
+            logprobs = self(inputs)
         # Summed in fp64, so that the order of a GPU's atomic additions does not show in the fp32 result.
-        totals = logprobs.new_zeros(len(reading.packed.paths), dtype=torch.float64)
-        return totals.index_add(0, self.send(reading.owners), logprobs.double()).float()
+        totals = logprobs.new_zeros(len(inputs.packed.paths), dtype=torch.float64)
+        return totals.index_add(0, self.to_device(inputs.owners), logprobs.double()).float()
 
     def _probe_values(self, sequences: Sequence[Ids]) -> Tensor:
-        return self(self.continuations([ids[:1] for ids in sequences], [ids[1:] for ids in sequences]))
+        with self.compute_weights():
+            return self(self.continuations([ids[:1] for ids in sequences], [ids[1:] for ids in sequences]))

@@ -54,16 +54,16 @@ def split_by_budget(
     return batches + [[] for _ in range(count - len(batches))]
 
 
-def _level(sizes: list[int], room: int, multiple: int) -> list[list[int]]:
+def _level(sizes: list[int], capacity: int, multiple: int) -> list[list[int]]:
     """Largest first, each into the emptiest batch. This fills batches far better than any fixed order can."""
     order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
-    count = -(-sum(min(size, room) for size in sizes) // room)
+    count = -(-sum(min(size, capacity) for size in sizes) // capacity)
     while True:
         count = -(-count // multiple) * multiple
         loads, batches = [(0, place) for place in range(count)], [list[int]() for _ in range(count)]
         for index in order:
             load, place = loads[0]
-            if batches[place] and load + sizes[index] > room:
+            if batches[place] and load + sizes[index] > capacity:
                 break
             batches[place].append(index)
             heapq.heapreplace(loads, (load + sizes[index], place))

@@ -1,6 +1,5 @@
 """From hidden states to fp32 log-probabilities, without ever holding tokens × vocabulary."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cgpo_lightning.models.cpu.exp import exp_
+
 _CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**27}  # a CPU's chunk should stay in its caches
 
 
 def _capped(logits: Tensor, softcap: float) -> Tensor:
     return (logits / softcap).tanh() * softcap if softcap else logits
-
-
-def _exp_(x: Tensor) -> Tensor:
-    """PyTorch's `exp` goes through MKL, which on AMD processors takes three times as long as this."""
-    return x.mul_(1 / math.log(2)).exp2_() if x.is_cpu else x.exp_()
 
 
 @dataclass
@@ -42,7 +38,7 @@ class Head:
         if self.linear is None:
             return -F.cross_entropy(states.float() / temperature, targets.to(states.device), reduction="none")
         weight, count = self.linear.weight, len(states)
-        extra = -count % 16  # few shapes, and even ones
+        extra = -count % 16  # pad to a multiple of 16, so that kernels are reused
         states, targets = F.pad(states.to(weight), (0, 0, 0, extra)), F.pad(targets.to(weight.device), (0, extra))
         return _ChunkedLogprobs.apply(states, weight, self.linear.bias, targets, self.softcap, temperature)[:count]
 
@@ -72,7 +68,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for _, logits, column, inside in _chunks(states, weight, bias, targets, *options):
             picked = torch.where(inside, logits.gather(1, column)[:, 0], picked)
             peak = logits.amax(1, keepdim=True)
-            totals.append(_exp_(logits.sub_(peak)).sum(1).log_() + peak[:, 0])
+            totals.append(exp_(logits.sub_(peak)).sum(1).log_() + peak[:, 0])
         total = torch.stack(totals).logsumexp(0)
         ctx.save_for_backward(states, weight, bias, targets, total)
         ctx.options = options
@@ -83,19 +79,15 @@ class _ChunkedLogprobs(torch.autograd.Function):
         states, weight, bias, targets, total = ctx.saved_tensors
         softcap, temperature = ctx.options
         grad_states = torch.zeros_like(states, dtype=torch.float32)
-        # Where the gradient is summed outside autograd, adding to that sum spares a copy of the largest matrix.
-        summed = weight.gradient_total() if ctx.needs_input_grad[1] and hasattr(weight, "gradient_total") else None
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and summed is None else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part, logits, column, inside in _chunks(states, weight, bias, targets, softcap, temperature):
             factor = -grad[:, None] / temperature
             if softcap:
                 factor = factor * (1 - (logits * (temperature / softcap)).square())
-            error = _exp_(logits.sub_(total[:, None])).scatter_add_(1, column, -inside[:, None].float())
+            error = exp_(logits.sub_(total[:, None])).scatter_add_(1, column, -inside[:, None].float())
             grad_logits = error.mul_(factor).to(states.dtype)
             grad_states += grad_logits @ weight[part]
-            if summed is not None:
-                summed[part] += grad_logits.T @ states
             if grad_weight is not None:
                 torch.mm(grad_logits.T, states, out=grad_weight[part])
             if grad_bias is not None:

@@ -1,21 +1,19 @@
-"""Holding on to memory while a model runs, and giving it back afterwards."""
+"""Measuring memory, and giving it back."""
 
-import ctypes
 import gc
-import platform
+import resource
+import sys
 
 import psutil
 import torch
 
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+from cgpo_lightning.models.cpu.malloc import return_freed_memory
 
 
-def reuse_freed_memory() -> None:
-    """Do for a CPU what PyTorch's caching allocator does for a GPU. Else each step faults its pages in anew."""
-    if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_MAX, 0)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+def peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def free_memory(device: torch.device) -> int:
@@ -29,5 +27,4 @@ def free_memory(device: torch.device) -> int:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-    if _GLIBC:
-        _GLIBC.malloc_trim(0)
+    return_freed_memory()

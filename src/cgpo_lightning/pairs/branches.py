@@ -5,36 +5,37 @@ from typing import Any
 
 import pyarrow as pa
 
-from cgpo_lightning.pairs.files import CANDIDATE_SCHEMA
-from cgpo_lightning.pairs.method import best_and_worst
+from cgpo_lightning.pairs.schema import DRAFT_SCHEMA, SIDES
 from cgpo_lightning.rewards import Fork
 from cgpo_lightning.sampling.interface import Decoding, Request
-from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
 from cgpo_lightning.storage.shards import Advance
-
-SIDES = ("chosen", "rejected")
 
 
 def grow_branches(
     forks: Sequence[Fork], rows: list[dict[str, Any]], threshold: float, *, full: bool, advance: Advance
 ) -> pa.Table:
-    """Complete `rows`, which hold each fork's response and rewards. With `full`, whole responses are the branches."""
-    policy, requests = forks[0].policy, {}
+    """Complete `rows`, which hold each fork's response, rewards and `choice` of two candidates.
+
+    With `full`, whole responses are the branches.
+    """
+    responder, requests = forks[0].responder, {}
     for index, (fork, row) in enumerate(zip(forks, rows, strict=True)):
-        extremes = row["candidate_rewards"] and best_and_worst(row["candidate_rewards"])
-        if not extremes:
+        if not row["choice"]:
             row["dropped"] = "with equal rewards" if row["candidate_rewards"] else "too long for the reward to score"
             continue
-        for side, place in zip(SIDES, extremes, strict=True):
+        for side, place in zip(SIDES, row["choice"], strict=True):
             token = fork.candidate_ids[place]
             row[f"{side}_candidate"], row[f"{side}_ids"] = place, [token]
             row[f"{side}_confidences"] = [fork.candidate_probabilities[place]]
-            if fork.room > 0 and token not in policy.stop_ids:
+            if fork.tokens_left > 0 and token not in responder.stop_ids:
                 start = [*fork.prompt_ids, *fork.response_ids, token]
-                requests[index, side] = Request(start, fork.room, derive_seed(fork.seed, "branch", side))
+                requests[index, side] = Request(start, fork.tokens_left, derive_seed(fork.seed, "branch", side))
 
-    decoding = Decoding(stop_ids=policy.stop_ids, temperature=forks[0].temperature, threshold=0 if full else threshold)
+    decoding = Decoding(
+        stop_ids=responder.stop_ids, temperature=forks[0].temperature, threshold=0 if full else threshold
+    )
     finished = 0
 
     def count(branches: int) -> None:
@@ -42,7 +43,9 @@ def grow_branches(
         advance((finished + branches) // 2 - finished // 2)
         finished += branches
 
-    for (index, side), completion in zip(requests, policy.sample([*requests.values()], decoding, count), strict=True):
+    for (index, side), completion in zip(
+        requests, responder.sample([*requests.values()], decoding, count), strict=True
+    ):
         rows[index][f"{side}_ids"] += completion.ids
         rows[index][f"{side}_confidences"] += completion.confidences
     advance(len(rows) - finished // 2)
@@ -51,14 +54,14 @@ def grow_branches(
         if "dropped" not in row:
             row["prefix_ids"] = fork.prompt_ids if full else fork.prompt_ids + fork.response_ids
             row |= {f"{side}_ids": fork.response_ids + row[f"{side}_ids"] for side in SIDES if full}
-            row |= _description(fork, row["response_ids"]) | pair_text(row, policy) | {"threshold": threshold}
-    return pa.Table.from_pylist(rows, CANDIDATE_SCHEMA)
+            row |= _description(fork, row["response_ids"]) | pair_text(row, responder) | {"threshold": threshold}
+    return pa.Table.from_pylist(rows, DRAFT_SCHEMA)
 
 
-def pair_text(row: dict[str, Any], policy: Policy) -> dict[str, str]:
+def pair_text(row: dict[str, Any], responder: Responder) -> dict[str, str]:
     """The columns that other DPO trainers read."""
-    branches = {side: policy.continuation_text(row["prefix_ids"], row[f"{side}_ids"]) for side in SIDES}
-    return {"prompt": policy.text(row["prefix_ids"]), **branches}
+    branches = {s: responder.continuation_text(row["prefix_ids"], ids) for s in SIDES if (ids := row.get(f"{s}_ids"))}
+    return {"prompt": responder.text(row["prefix_ids"]), **branches}
 
 
 def _description(fork: Fork, response_ids: list[int]) -> dict[str, Any]:
@@ -66,9 +69,9 @@ def _description(fork: Fork, response_ids: list[int]) -> dict[str, Any]:
         "problem_id": fork.problem.id,
         "question": fork.problem.question,
         "prompt_length": len(fork.prompt_ids),
-        "response_tokens": fork.policy.token_texts(response_ids),
+        "response_tokens": fork.responder.token_texts(response_ids),
         "fork": len(fork.response_ids),
         "candidate_ids": fork.candidate_ids,
-        "candidate_tokens": [fork.policy.token_texts([token])[0] for token in fork.candidate_ids],
+        "candidate_tokens": [fork.responder.token_texts([token])[0] for token in fork.candidate_ids],
         "candidate_probabilities": fork.candidate_probabilities,
     }

@@ -1,4 +1,4 @@
-"""Pair files: their columns, their summary, and writing them."""
+"""Pair files: their summary, and writing them."""
 
 import json
 from collections import Counter
@@ -13,41 +13,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.pairs.schema import DRAFT_SCHEMA, PAIR_SCHEMA, PARTS, conform
 from cgpo_lightning.storage.atomic import atomic
 from cgpo_lightning.storage.cache import FORMAT_VERSION
 from cgpo_lightning.storage.tables import write_jsonl
 
-IDS, FLOATS, TEXTS = pa.list_(pa.int32()), pa.list_(pa.float32()), pa.list_(pa.string())
-PARTS = ("prefix", "chosen", "rejected")
-PAIR_SCHEMA = pa.schema(
-    {
-        "problem_id": pa.string(),
-        "question": pa.string(),
-        "sample": pa.int32(),
-        "prompt": pa.string(),
-        "chosen": pa.string(),
-        "rejected": pa.string(),
-        "prefix_ids": IDS,
-        "chosen_ids": IDS,
-        "rejected_ids": IDS,
-        "prompt_length": pa.int32(),
-        "response_ids": IDS,
-        "response_tokens": TEXTS,
-        "confidences": FLOATS,
-        "fork": pa.int32(),
-        "candidate_ids": IDS,
-        "candidate_tokens": TEXTS,
-        "candidate_probabilities": FLOATS,
-        "candidate_rewards": pa.list_(pa.float64()),
-        "chosen_candidate": pa.int32(),
-        "rejected_candidate": pa.int32(),
-        "chosen_confidences": FLOATS,
-        "rejected_confidences": FLOATS,
-        "threshold": pa.float64(),
-    }
-)
-CANDIDATE_SCHEMA = PAIR_SCHEMA.append(pa.field("dropped", pa.string()))
-"""A would-be pair. `dropped` gives the cause if it is left out."""
 _ROW_GROUP = 1024
 
 
@@ -85,25 +55,26 @@ class Summary:
         return "Pairs\n" + "\n".join(f"  {name:<12} {text}" for name, text in lines.items())
 
 
-def candidate_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
+def draft_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
     rows = iter(rows)
     while batch := list(islice(rows, _ROW_GROUP)):
-        yield pa.Table.from_pylist(batch, CANDIDATE_SCHEMA)
+        yield pa.Table.from_pylist(batch, DRAFT_SCHEMA)
 
 
-def kept_pairs(candidates: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Table]:
+def kept_pairs(drafts: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Table]:
     """The rows that are not dropped. Fills in the summary as they pass, and ends in an error if there are none."""
-    tokens = Counter[str]()
-    for table in candidates:
+    tokens, counts = Counter[str](), Counter[str]()
+    for table in drafts:
         for cause, count in Counter(table["dropped"].drop_null().to_pylist()).items():
             summary.drop(cause, count)
-        table = table.filter(table["dropped"].is_null()).drop_columns("dropped").cast(PAIR_SCHEMA)
+        table = conform(table.filter(table["dropped"].is_null()))
         summary.kept += len(table)
         tokens.update({part: pc.sum(pc.list_value_length(table[f"{part}_ids"])).as_py() or 0 for part in PARTS})
+        counts.update({part: pc.count(table[f"{part}_ids"]).as_py() for part in PARTS})
         if len(table):
             yield table
     require_pairs(summary.kept, summary)
-    summary.mean_lengths = {part: tokens[part] / summary.kept for part in PARTS}
+    summary.mean_lengths = {part: tokens[part] / counts[part] for part in PARTS if counts[part]}
 
 
 def require_pairs(count: int, summary: Summary) -> None:

@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.method import ForkRule
 from cgpo_lightning.models.source import Quantization
 from cgpo_lightning.problems.templates import find_template
 from cgpo_lightning.rewards import Reward
+from cgpo_lightning.storage.tables import InMemory
 
 MAX_SAMPLES_PER_PROBLEM = 4096
 
@@ -31,7 +33,7 @@ class DataOptions:
     reward: Reward | None = None
     """What ranks the candidates at a fork: a class name or class_path, with init_args."""
     samples_per_problem: int = 1
-    """Responses sampled for each problem. Each gives at most one pair."""
+    """Responses sampled for each problem. Each gives at most one pair for each fork."""
     temperature: float = 0.7
     """For sampling and for confidences. The paper states none; 0.7 is this project's choice."""
     max_new_tokens: int = 1024
@@ -40,6 +42,9 @@ class DataOptions:
     """The longest prompt plus response. By default, the model's context. Over-long rows are left out and counted."""
     candidates: int = 8
     """The most probable tokens that are scored at each fork."""
+    fork_rule: ForkRule | None = None
+    """A function from a response's confidences to the position, or positions, to fork at. By default, the least
+    confident token."""
     stop_quantile: float = 0.02
     """The share of sampled tokens under the confidence threshold. Raising it shortens branches."""
     branches: Literal["step", "full", "recut"] = "step"
@@ -68,8 +73,9 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         for name in ("problems", "pairs", "samples", "validation_problems", "cache_dir"):
-            if isinstance(getattr(self, name), Path):
-                setattr(self, name, str(getattr(self, name)))
+            if not isinstance(value := getattr(self, name), str | None):
+                setattr(self, name, str(value) if isinstance(value, Path) else InMemory.of(value, f"data.{name}"))
+        require(self.fork_rule is None or callable(self.fork_rule), "data.fork_rule must be a function.")
         for name in (
             "samples_per_problem",
             "max_new_tokens",
@@ -98,3 +104,9 @@ class DataOptions:
             self.reward is None or isinstance(self.reward, Reward),
             f"data.reward={self.reward!r} is not a reward. Pass an instance, such as RolloutReward().",
         )
+
+    def as_plain_values(self) -> dict[str, Any]:
+        """For loggers and checkpoints, which take no objects."""
+        values = {name: str(value) if isinstance(value, str) else value for name, value in vars(self).items()}
+        rule = getattr(self.fork_rule, "__name__", type(self.fork_rule).__name__) if self.fork_rule else None
+        return values | {"reward": self.reward and self.reward.description(), "fork_rule": rule}

@@ -11,7 +11,7 @@ from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.pairs.files import Summary, require_pairs
 from cgpo_lightning.pairs.options import DataOptions
 from cgpo_lightning.problems.problem import Problem, problem_id, read_problem, read_problems, read_question
-from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
 from cgpo_lightning.storage.tables import Row, read_rows
 
@@ -31,21 +31,21 @@ class Prompt:
         return derive_seed(data_seed, self.problem.id, self.occurrence, self.sample, *purpose)
 
 
-def read_prompts(options: DataOptions, policy: Policy, summary: Summary, held_out: Set[str]) -> list[Prompt]:
+def read_prompts(options: DataOptions, responder: Responder, summary: Summary, held_out: Set[str]) -> list[Prompt]:
     require(
         options.problems or options.samples, "Set data.problems (a file, a hub data set or arithmetic) or data.pairs."
     )
     problems = (
         read_problems(options.problems, options.question_column, options.answer_column) if options.problems else []
     )
-    rows = _given(options, policy, problems) if options.samples else _wanted(options, policy, problems)
+    rows = _given(options, responder, problems) if options.samples else _wanted(options, responder, problems)
     prompts, seen = [], Counter[str]()
     for problem, ids, response in rows:
         occurrence, sample = divmod(seen[key := problem.id], options.samples_per_problem)
         seen[key] += 1
         if key in held_out:
             summary.drop(HELD_OUT)
-        elif len(ids) + (1 if response is None else len(response)) > policy.max_length:
+        elif len(ids) + (1 if response is None else len(response)) > responder.max_length:
             summary.drop(OVER_LONG)
         elif response is not None and not len(response):
             summary.drop("with an empty response")
@@ -56,7 +56,7 @@ def read_prompts(options: DataOptions, policy: Policy, summary: Summary, held_ou
     return prompts
 
 
-def read_ids(row: Row, column: str, policy: Policy) -> list[int]:
+def read_ids(row: Row, column: str, responder: Responder) -> list[int]:
     ids = row[column]
     try:
         ids = json.loads(ids) if isinstance(ids, str) else ids  # as a CSV holds a list
@@ -66,19 +66,19 @@ def read_ids(row: Row, column: str, policy: Policy) -> list[int]:
         ids = [int(i) if isinstance(i, float) and i.is_integer() else i for i in ids]
     if not isinstance(ids, list) or set(map(type, ids)) - {int}:
         raise CGPOError(f"{row.where}: `{column}` must be a list of whole numbers, such as [1, 2, 3].")
-    policy.check_ids(ids, f"{row.where}, `{column}`")
+    responder.check_ids(ids, f"{row.where}, `{column}`")
     return ids
 
 
 def _wanted(
-    options: DataOptions, policy: Policy, problems: Sequence[Problem]
+    options: DataOptions, responder: Responder, problems: Sequence[Problem]
 ) -> Iterator[tuple[Problem, np.ndarray, None]]:
-    for problem, ids in zip(problems, policy.prompt_ids(problems), strict=True):
+    for problem, ids in zip(problems, responder.prompt_ids(problems), strict=True):
         yield from [(problem, ids, None)] * options.samples_per_problem
 
 
 def _given(
-    options: DataOptions, policy: Policy, problems: Sequence[Problem]
+    options: DataOptions, responder: Responder, problems: Sequence[Problem]
 ) -> Iterator[tuple[Problem, np.ndarray, np.ndarray]]:
     assert options.samples
     known = {problem.id: problem for problem in problems}
@@ -92,8 +92,8 @@ def _given(
             problem = known[key]
         else:
             problem = read_problem(row, column, options.answer_column)
-        [ids] = policy.prompt_ids([problem])
-        response = _response_ids(row, problem, ids.tolist(), policy)
+        [ids] = responder.prompt_ids([problem])
+        response = _response_ids(row, problem, ids.tolist(), responder)
         require(
             len(response) <= options.max_new_tokens,
             f"{row.where}: the response has {len(response)} tokens. Raise data.max_new_tokens to at least that.",
@@ -101,16 +101,16 @@ def _given(
         yield problem, ids, np.array(response, dtype=np.int32)
 
 
-def _response_ids(row: Row, problem: Problem, prompt_ids: list[int], policy: Policy) -> list[int]:
+def _response_ids(row: Row, problem: Problem, prompt_ids: list[int], responder: Responder) -> list[int]:
     if row.get("response_ids") is not None:
-        ids = read_ids(row, "response_ids", policy)
+        ids = read_ids(row, "response_ids", responder)
     else:
         text = row.text(row.column(["response"], remedy="Give `response` (text) or `response_ids`.")) or ""
-        [ids] = policy.prompter.encode([policy.prompter.text(problem) + text])
+        [ids] = responder.prompter.encode([responder.prompter.text(problem) + text])
         if ids[: len(prompt_ids)] == prompt_ids:
             ids = ids[len(prompt_ids) :]
         else:  # the join merged tokens that the engine had apart
-            ids = policy.tokenizer.encode(text, add_special_tokens=False)
-        if row.get("finish_reason") == "stop" and policy.end_id is not None:
-            ids.append(policy.end_id)
-    return ids[: next((i + 1 for i, token in enumerate(ids) if token in policy.stop_ids), None)]
+            ids = responder.tokenizer.encode(text, add_special_tokens=False)
+        if row.get("finish_reason") == "stop" and responder.end_id is not None:
+            ids.append(responder.end_id)
+    return ids[: next((i + 1 for i, token in enumerate(ids) if token in responder.stop_ids), None)]

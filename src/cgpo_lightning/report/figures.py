@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cgpo_lightning.report.charts import MAX_POINTS, Series, histogram, lines
-from cgpo_lightning.report.run import Run
-from cgpo_lightning.report.statistics import CONFIDENCE_BINS, POSITION_BINS, Statistics
+from cgpo_lightning.report.contents import RunContents
+from cgpo_lightning.report.pair_statistics import CONFIDENCE_BINS, POSITION_BINS, PairStatistics
 
 LENGTH_BINS = 24
 
@@ -44,7 +44,7 @@ class Figure:
     """(label, style) of each series."""
 
 
-def curves(run: Run, wanted: list[tuple[str, str, dict[str, tuple[str, str]]]]) -> list[Figure]:
+def curves(run: RunContents, wanted: list[tuple[str, str, dict[str, tuple[str, str]]]]) -> list[Figure]:
     figures = []
     for title, metric, patterns in wanted:
         series = [
@@ -64,7 +64,7 @@ def curves(run: Run, wanted: list[tuple[str, str, dict[str, tuple[str, str]]]]) 
     return figures
 
 
-def confidence(stats: Statistics) -> Figure:
+def confidence(stats: PairStatistics) -> Figure:
     edges = np.linspace(0, 1, CONFIDENCE_BINS + 1).tolist()
     rule = (min(stats.threshold, 1), f"τ = {stats.threshold:.3g}")
     return Figure(
@@ -75,7 +75,7 @@ def confidence(stats: Statistics) -> Figure:
     )
 
 
-def fork_positions(stats: Statistics) -> Figure:
+def fork_positions(stats: PairStatistics) -> Figure:
     edges = np.linspace(0, 1, POSITION_BINS + 1).tolist()
     early = stats.fork_positions[: POSITION_BINS // 2].sum() / stats.built
     return Figure(
@@ -85,7 +85,7 @@ def fork_positions(stats: Statistics) -> Figure:
     )
 
 
-def branch_lengths(stats: Statistics) -> Figure:
+def branch_lengths(stats: PairStatistics) -> Figure:
     both = stats.lengths["chosen"] + stats.lengths["rejected"]
     sizes = sorted(both)
     # A few very long branches would squeeze all others into the first bar.
@@ -107,7 +107,7 @@ def branch_lengths(stats: Statistics) -> Figure:
     )
 
 
-def stop_curve(stats: Statistics, own_quantile: float | None) -> Figure:
+def stop_curve(stats: PairStatistics, own_quantile: float | None) -> Figure:
     points = stats.stop_curve(own_quantile)
     own = next(point for point in points if point.is_own)
     series = Series("tokens", "main", [(point.quantile, point.tokens_per_pair) for point in points])
@@ -121,6 +121,6 @@ def stop_curve(stats: Statistics, own_quantile: float | None) -> Figure:
     return Figure("Tokens per pair", svg, note)
 
 
-def pair_figures(stats: Statistics) -> list[Figure]:
+def pair_figures(stats: PairStatistics) -> list[Figure]:
     figures = [confidence(stats), fork_positions(stats)] if stats.built else []
     return [*figures, branch_lengths(stats)] if stats.with_ids else figures

@@ -6,12 +6,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.report import figures
+from cgpo_lightning.report.batches import read_batches, read_summary
+from cgpo_lightning.report.contents import RunContents, read_run
 from cgpo_lightning.report.first_errors import FirstErrors
 from cgpo_lightning.report.kinds import KINDS
-from cgpo_lightning.report.run import Run, read_run
+from cgpo_lightning.report.pair_statistics import PairStatistics
 from cgpo_lightning.report.sample import SEED, Sample
-from cgpo_lightning.report.source import read_batches, read_summary
-from cgpo_lightning.report.statistics import Statistics
+from cgpo_lightning.run import Run
 from cgpo_lightning.storage.atomic import write_text
 
 
@@ -26,7 +27,7 @@ def report(source: str, output: str | None = None, first_errors: str | None = No
     """
     path = Path(source).expanduser()
     require(path.exists(), f"{source}: no such file or folder. Give a run folder or a pairs file.")
-    pairs = path / "pairs.parquet" if path.is_dir() else path
+    pairs = Run(path).pairs if path.is_dir() else path
     require(pairs.exists(), f"{source} holds no pairs.parquet. Give the folder of one run, or a pairs file.")
     target = Path(output).expanduser() if output else _default_output(path)
     require(
@@ -43,14 +44,14 @@ def report(source: str, output: str | None = None, first_errors: str | None = No
 
 def _default_output(path: Path) -> Path:
     if path.is_dir():
-        return path / "report.html"
+        return Run(path).report
     return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).with_suffix(".html")
 
 
 def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
-    run = read_run(source) if source.is_dir() else Run()
+    run = read_run(Run(source)) if source.is_dir() else RunContents()
     summary = read_summary(pairs)
-    stats, sample = Statistics(), Sample()
+    stats, sample = PairStatistics(), Sample()
     for batch in read_batches(pairs):
         stats.add(batch)
         sample.add(batch)

@@ -44,16 +44,16 @@ class ClassifierReward(ModelReward):
         network = Backbone(self.source.load(placement, quantization=self.quantization, model_class=kind), placement)
         if not _is_decoder(network):
             return network
-        network.model.score.float()
+        network.hf.score.float()
         return network.choose_path()
 
     def read(self, network: Backbone, sequences: list[list[int]]) -> Tensor:
         if _is_decoder(network):  # it reads the last token that is not padding
-            pad = network.model.config.pad_token_id
+            pad = network.hf.config.pad_token_id
             sequences = [ids[: max(i for i, token in enumerate(ids) if token != pad) + 1] for ids in sequences]
-            logits = network.model.score(last_states(network, sequences).float())
+            logits = network.hf.score(last_states(network, sequences).float())
         else:  # an encoder sees ahead, so nothing can be shared
-            logits = network.model(**self._padded(sequences).to(network.placement.device)).logits.float()
+            logits = network.hf(**self._padded(sequences).to(network.placement.device)).logits.float()
         if logits.shape[1] == 1:
             return logits[:, 0]
         others = torch.arange(logits.shape[1], device=logits.device) != self.good_label
@@ -71,4 +71,4 @@ class ClassifierReward(ModelReward):
 
 
 def _is_decoder(network: Backbone) -> bool:
-    return isinstance(getattr(network.model, "score", None), nn.Linear)
+    return isinstance(getattr(network.hf, "score", None), nn.Linear)

@@ -10,11 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.problems.problem import Problem
-from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import digest
 
 Scores = Sequence[float] | None
 """A score for each candidate, higher being better. None drops a fork that the reward cannot score."""
+_SAME_SCORES = {
+    "b70d72c51703671112da94f1b2e254ae": "2432ca8c1264318ad5b5115110ba0b65",  # classifier.py
+    "5efcb6c064db6edc6c96e11de73bf946": "acd8c8f71706480f927198c11b8cba6c",  # model.py
+    "af02dc65ed0a46ad35b9286133417b7f": "fb61e2de339adaa2558096cd2f5fceac",  # qwen_prm.py
+    "0447b938c1890f63bd97ef2f37eac7f1": "4cfddec9af5f669bf7d8c099459b4f12",  # rollout.py
+    "c8d4468820851a954bc659c22c1f12e7": "2147639e8a2600f1e9764108894373f7",  # step_tag.py
+}
+"""For built-in rewards whose text has changed but whose scores have not: the hash that version 1 cached them by."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,16 +34,16 @@ class Fork:
     response_ids: list[int]
     candidate_ids: list[int]
     candidate_probabilities: list[float]
-    policy: Policy
+    responder: Responder
     temperature: float
-    room: int
+    tokens_left: int
     """How many tokens may follow a candidate."""
     seed: int
 
     @cached_property
     def texts(self) -> list[str]:
         """The response so far with each candidate. A candidate that ends the response adds no text."""
-        return [self.policy.continuation_text(self.prompt_ids, [*self.response_ids, i]) for i in self.candidate_ids]
+        return [self.responder.continuation_text(self.prompt_ids, [*self.response_ids, i]) for i in self.candidate_ids]
 
 
 class Reward(ABC):
@@ -68,6 +76,6 @@ class Reward(ABC):
 def _source(kind: type) -> str:
     file = getattr(inspect.getmodule(kind), "__file__", None)
     if file and Path(file).is_file():
-        return digest(Path(file).read_bytes())
+        return _SAME_SCORES.get(key := digest(Path(file).read_bytes()), key)
     # A class from a notebook has no file, so its compiled methods stand in.
     return digest([marshal.dumps(value.__code__, 2) for value in vars(kind).values() if inspect.isfunction(value)])

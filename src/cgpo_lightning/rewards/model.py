@@ -46,7 +46,7 @@ class ModelReward(Reward):
 
     @torch.no_grad()
     def score(self, forks: Sequence[Fork]) -> list[Scores]:
-        placement = forks[0].policy.placement
+        placement = forks[0].responder.placement
         if "_network" not in vars(self):
             self._network = self.load(placement)
         encoded = [self.encode(fork) for fork in forks]
@@ -63,4 +63,4 @@ class ModelReward(Reward):
 
 
 def last_states(network: Backbone, sequences: list[list[int]]) -> Tensor:
-    return network.states(network.reading(sequences, [1] * len(sequences)))
+    return network.states(network.pack(sequences, [1] * len(sequences)))

@@ -58,5 +58,5 @@ class QwenMathPRM(ModelReward):
         return Backbone(model, placement).choose_path()
 
     def read(self, network: Backbone, sequences: list[list[int]]) -> Tensor:
-        bad, good = network.model.score(last_states(network, sequences).float()).unbind(1)
+        bad, good = network.hf.score(last_states(network, sequences).float()).unbind(1)
         return good - bad

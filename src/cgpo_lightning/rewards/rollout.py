@@ -33,23 +33,23 @@ class RolloutReward(Reward):
         check_gradable(problem.gold for problem in problems)
 
     def score(self, forks: Sequence[Fork]) -> list[Scores]:
-        policy = forks[0].policy
+        responder = forks[0].responder
         trials = [(fork, token, n) for fork in forks for token in fork.candidate_ids for n in range(self.rollouts)]
         requests = {
             index: Request(
                 np.array([*fork.prompt_ids, *fork.response_ids, token], dtype=np.int32),
-                fork.room,
+                fork.tokens_left,
                 derive_seed(fork.seed, token, n),
             )
             for index, (fork, token, n) in enumerate(trials)
-            if fork.room > 0 and token not in policy.stop_ids
+            if fork.tokens_left > 0 and token not in responder.stop_ids
         }
-        decoding = Decoding(stop_ids=policy.stop_ids, temperature=forks[0].temperature)
+        decoding = Decoding(stop_ids=responder.stop_ids, temperature=forks[0].temperature)
         with tqdm(desc="rollouts", total=len(requests), leave=False, disable=None) as bar:
-            completions = policy.sample(list(requests.values()), decoding, bar.update)
+            completions = responder.sample(list(requests.values()), decoding, bar.update)
         endings = {index: completion.ids for index, completion in zip(requests, completions, strict=True)}
         responses = [
-            policy.response_text(fork.prompt_ids, [*fork.response_ids, token, *endings.get(index, ())])
+            responder.response_text(fork.prompt_ids, [*fork.response_ids, token, *endings.get(index, ())])
             for index, (fork, token, _) in enumerate(trials)
         ]
         correct = self._grader.grade(responses, [fork.problem.gold for fork, _, _ in trials])

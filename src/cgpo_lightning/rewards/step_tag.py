@@ -64,7 +64,7 @@ class StepTagReward(ModelReward):
         tokenizer = self.source.tokenizer
         start = fork.problem.question
         if self.whole_prompt:
-            start = fork.policy.prompter.text(fork.problem).removeprefix(fork.policy.tokenizer.bos_token or "")
+            start = fork.responder.prompter.text(fork.problem).removeprefix(fork.responder.tokenizer.bos_token or "")
         texts = [start + self.separator + (text.removeprefix(self.separator)) for text in fork.texts]
         bos = [tokenizer.bos_token_id] if self.add_bos and tokenizer.bos_token_id is not None else []
         # The tag goes on as an id: as text it would merge with what stands before it.

@@ -9,9 +9,10 @@ from torch import Tensor
 from cgpo_lightning.errors import require
 from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.models.cpu.prepack import prepacked
 from cgpo_lightning.models.tree import Packed
-from cgpo_lightning.sampling.draw import attach_candidates, draw, softmax
-from cgpo_lightning.sampling.hardware import Graphed, default_slots, prepacked
+from cgpo_lightning.sampling.draw import attach_top_tokens, draw
+from cgpo_lightning.sampling.hardware import Graphed, default_slots
 from cgpo_lightning.sampling.interface import Completion, Decoding, Request, complete
 from cgpo_lightning.sampling.kv_cache import BagCache, FlashCache
 from cgpo_lightning.sampling.prefill import Prefiller
@@ -65,30 +66,30 @@ class _Batch:
         self.completions: dict[int, Completion] = {}
         self.spare = slots  # an extra slot that is always done, to pad a step's rows with
         self.cache = (BagCache if model.kernel == BLOCKED else FlashCache)(slots + 1, length)
-        device, weight = model.placement.device, model.model.get_output_embeddings().weight
+        device, weight = model.placement.device, model.hf.get_output_embeddings().weight
         self.counters = torch.zeros(slots + 1, 5, dtype=torch.int64, device=device)
         self.token, self.position, self.count, self.limit, self.seed = self.counters.unbind(1)
         self.done = torch.ones(slots + 1, dtype=torch.bool, device=device)
         self.ids = self.counters.new_zeros(slots + 1, max(request.max_new_tokens for request in requests) + 1)
         self.confidences = torch.zeros_like(self.ids, dtype=torch.float32)
         self.lowest = self.confidences.new_zeros(slots + 1)
-        self.fork_state = torch.zeros(slots + 1, weight.shape[1], dtype=model.placement.dtype, device=device)
+        self.lowest_state = torch.zeros(slots + 1, weight.shape[1], dtype=model.placement.dtype, device=device)
         self.is_stop = self.done.new_zeros(len(weight))
         self.is_stop[sorted(decoding.stop_ids)] = True
 
     def admit(self, placed: dict[int, int]) -> None:
         if placed:
             self.active |= placed
-            slots, new = self.model.send(torch.tensor(list(placed))), [self.requests[i] for i in placed.values()]
+            slots, new = self.model.to_device(torch.tensor(list(placed))), [self.requests[i] for i in placed.values()]
             rows = [[int(r.prompt_ids[-1]), len(r.prompt_ids) - 1, 0, r.max_new_tokens, r.seed] for r in new]
-            self.counters[slots] = self.model.send(torch.tensor(rows))
+            self.counters[slots] = self.model.to_device(torch.tensor(rows))
             self.done[slots], self.lowest[slots] = False, torch.inf
 
     def rows(self, *, padded: bool) -> Tensor:
         slots = sorted(self.active)
         if padded:  # to one of a few sizes, each with its graph
             slots += [self.spare] * (-len(slots) % (8 if len(slots) <= 8 else 32 if len(slots) <= 64 else 64))
-        return self.model.send(torch.tensor(slots))
+        return self.model.to_device(torch.tensor(slots))
 
     def step(self, rows: Tensor) -> None:
         """Draw one token for each row. A row that is done computes along, and changes nothing that is read."""
@@ -99,10 +100,10 @@ class _Batch:
         logits = self.model.head.logits(states).to(rows.device)
         token, confidence, unsure = draw(logits, seed, count, self.decoding)
         self.ids[rows, count], self.confidences[rows, count] = token, confidence
-        if self.decoding.candidates:
+        if self.decoding.top_tokens:
             lower = running & (confidence < self.lowest[rows])
             self.lowest[rows] = torch.where(lower, confidence, self.lowest[rows])
-            self.fork_state[rows] = torch.where(lower[:, None], states, self.fork_state[rows])
+            self.lowest_state[rows] = torch.where(lower[:, None], states, self.lowest_state[rows])
         done = ~running | unsure | self.is_stop[token] | (count + 1 >= limit)
         self.counters[rows] = torch.stack([token, position + ~done, count + running, limit, seed], 1)
         self.done[rows] = done
@@ -121,8 +122,7 @@ class _Batch:
             all(confidences[i, :n].isfinite().all() for i, n in enumerate(counts)),
             "The model's logits are not finite. Check its weights, or run in fp32.",
         )
-        if self.decoding.candidates:
-            logits = self.model.head.logits(self.fork_state[slots])
-            attach_candidates(finished, softmax(logits, self.decoding.temperature), self.decoding.candidates)
+        if self.decoding.top_tokens:
+            attach_top_tokens(finished, self.model.head.logits(self.lowest_state[slots]), self.decoding)
         self.completions.update(zip(map(self.active.pop, slots), finished, strict=True))
         return len(slots)

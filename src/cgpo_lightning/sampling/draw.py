@@ -26,14 +26,19 @@ def draw(logits: Tensor, seeds: Tensor, steps: Tensor, decoding: Decoding) -> tu
     return tokens, confidences, confidences.double() < decoding.threshold
 
 
-def attach_candidates(completions: list[Completion], probabilities: Tensor, count: int) -> None:
-    """Give each completion the most probable tokens of its row, with equal probabilities going to the lower id."""
+def top_tokens(probabilities: Tensor, count: int) -> list[tuple[list[int], list[float]]]:
+    """Each row's most probable tokens and their probabilities. Of equal probabilities, the lower id comes first."""
     size = probabilities.shape[1]
     # Non-negative floats order as their bits do, which leaves the low bits of an int64 to break ties.
     keys = (probabilities.view(torch.int32).long() << 24) - torch.arange(size, device=probabilities.device)
     ids = keys.topk(min(count, size)).indices
-    for completion, row, values in zip(completions, ids.tolist(), probabilities.gather(1, ids).tolist(), strict=True):
-        completion.candidate_ids, completion.candidate_probabilities = row, values
+    return list(zip(ids.tolist(), probabilities.gather(1, ids).tolist(), strict=True))
+
+
+def attach_top_tokens(completions: list[Completion], logits: Tensor, decoding: Decoding) -> None:
+    tops = top_tokens(softmax(logits, decoding.temperature), decoding.top_tokens)
+    for completion, top in zip(completions, tops, strict=True):
+        completion.top_ids, completion.top_probabilities = top
 
 
 def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:

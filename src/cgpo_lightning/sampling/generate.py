@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.sampling.draw import attach_candidates, draw, softmax
+from cgpo_lightning.sampling.draw import attach_top_tokens, draw
 from cgpo_lightning.sampling.hardware import default_slots
 from cgpo_lightning.sampling.interface import Completion, Decoding, Request, complete
 
@@ -34,7 +34,7 @@ class GenerateLoop:
         return [completions[index] for index in range(len(requests))]
 
     def _generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
-        model, device = self.model.model, self.model.placement.device
+        model, device = self.model.hf, self.model.placement.device
         prompts = [torch.as_tensor(request.prompt_ids, dtype=torch.int64) for request in requests]
         ids, mask = (
             torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(device)
@@ -68,16 +68,16 @@ class _Drawer:
         self.counts = torch.zeros_like(self.seeds)
         self.done = self.counts.bool()
         self.lowest = torch.full_like(self.seeds, torch.inf, dtype=torch.float32)
-        self.fork_logits = self.lowest[:, None]
+        self.lowest_logits = self.lowest[:, None]
         self.drawn: list[tuple[Tensor, Tensor]] = []
 
     def force(self, _: Tensor, logits: Tensor) -> Tensor:
         tokens, confidences, unsure = draw(logits.float().clone(), self.seeds, self.counts, self.decoding)
         self.drawn.append((tokens, confidences))
-        if self.decoding.candidates:
+        if self.decoding.top_tokens:
             lower = ~self.done & (confidences < self.lowest)
             self.lowest = torch.where(lower, confidences, self.lowest)
-            self.fork_logits = torch.where(lower[:, None], logits, self.fork_logits)
+            self.lowest_logits = torch.where(lower[:, None], logits, self.lowest_logits)
         self.counts += ~self.done
         self.done |= unsure | torch.isin(tokens, self.stop_ids) | (self.counts >= self.limits)
         return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
@@ -88,6 +88,6 @@ class _Drawer:
     def completions(self) -> list[Completion]:
         ids, confidences = (torch.stack(steps, 1).tolist() for steps in zip(*self.drawn, strict=True))
         finished = [complete(ids[i][:n], confidences[i][:n], self.decoding) for i, n in enumerate(self.counts.tolist())]
-        if self.decoding.candidates:
-            attach_candidates(finished, softmax(self.fork_logits, self.decoding.temperature), self.decoding.candidates)
+        if self.decoding.top_tokens:
+            attach_top_tokens(finished, self.lowest_logits, self.decoding)
         return finished

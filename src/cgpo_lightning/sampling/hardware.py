@@ -1,12 +1,10 @@
-"""What makes a decode step fast on each kind of device: graphs on a GPU, and prepacked weights on a CPU."""
+"""How many sequences a device can decode at once, and CUDA graphs for the decode step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import free_memory
@@ -16,18 +14,18 @@ _MOST_SLOTS = {"cpu": 256, "cuda": 512}  # past these, a step's time grows in pr
 
 def default_slots(model: LanguageModel, length: int) -> int:
     """How many sequences of `length` tokens to decode at once. Rounded, so that like machines choose alike."""
-    config, placement = model.model.config.get_text_config(), model.placement
+    config, placement = model.hf.config.get_text_config(), model.placement
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     token_bytes = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
     slot_bytes = length * token_bytes * placement.dtype.itemsize + 16 * config.vocab_size
     if placement.device.type == "cuda":
         devices = {weight.device for weight in model.parameters() if weight.is_cuda}
-        room = 0.75 * len(devices) * min(map(free_memory, devices))
+        free = 0.75 * len(devices) * min(map(free_memory, devices))
     else:
-        room = 0.25 * psutil.virtual_memory().total
-    room -= model.inference_budget * (token_bytes + 24 * config.hidden_size) * placement.dtype.itemsize  # a prefill
-    slots = max(1, min(_MOST_SLOTS[placement.device.type], int(room / slot_bytes) - 1))  # less the spare one
+        free = 0.25 * psutil.virtual_memory().total
+    free -= model.inference_budget * (token_bytes + 24 * config.hidden_size) * placement.dtype.itemsize  # a prefill
+    slots = max(1, min(_MOST_SLOTS[placement.device.type], int(free / slot_bytes) - 1))  # less the spare one
     grain = 2 ** max(0, slots.bit_length() - 3)
     return slots // grain * grain
 
@@ -50,30 +48,3 @@ class Graphed:
         graph, static_rows = self.graphs[len(rows)] = torch.cuda.CUDAGraph(), rows.clone()
         with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
             self.step(static_rows)
-
-
-@contextmanager
-def prepacked(model: nn.Module) -> Iterator[None]:
-    """Hold bf16 linear weights in oneDNN's layout. It otherwise reorders them at each call, which dwarfs a few rows."""
-    linears = [
-        module
-        for module in model.modules()
-        if type(module) is nn.Linear
-        and type(module.weight) is nn.Parameter
-        and module.weight.is_cpu
-        and module.weight.dtype == torch.bfloat16
-        and "forward" not in vars(module)
-        and torch.cpu._is_avx512_bf16_supported()
-    ]
-    try:
-        for linear in linears:
-            weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64)
-            linear.forward = partial(_packed_linear, weight, linear.bias)  # type: ignore[method-assign]
-        yield
-    finally:
-        for linear in linears:
-            vars(linear).pop("forward", None)
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

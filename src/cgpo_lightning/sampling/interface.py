@@ -26,8 +26,8 @@ class Decoding:
     top_p: float = 1.0
     threshold: float = 0.0
     """Stop at the first token whose confidence is under this, and leave that token out."""
-    candidates: int = 0
-    """How many of the most probable tokens to report at the least confident position."""
+    top_tokens: int = 0
+    """How many of the most probable tokens to report for the position of the lowest confidence."""
 
 
 @dataclass
@@ -36,8 +36,8 @@ class Completion:
     confidences: list[float]
     """Each token's probability under the full fp32 softmax at the temperature (at 1 if greedy)."""
     finish: Finish
-    candidate_ids: list[int] = field(default_factory=list)
-    candidate_probabilities: list[float] = field(default_factory=list)
+    top_ids: list[int] = field(default_factory=list)
+    top_probabilities: list[float] = field(default_factory=list)
 
 
 class Sampler(Protocol):

@@ -54,7 +54,7 @@ class FlashCache(KVCache):
                 rows = torch.arange(len(q) + 1, device=k.device) * group
                 bounds[kind] = [x.to(k.device, torch.int32) for x in (rows, starts, used)]
             rows, starts, used = bounds[kind]
-            # A key head's queries pose as tokens, so that its cache is read once for all of them.
+            # Fold grouped query heads into the sequence axis, so that each KV head is read once.
             queries = q.unflatten(1, (heads, group)).transpose(1, 2).flatten(0, 1).contiguous()
             arguments = (queries, *self.layers[layer.module], rows, starts, group, self.length)
             out = torch_flash(*arguments, causal=False, scale=layer.scale, seqused_k=used)

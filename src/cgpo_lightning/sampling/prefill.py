@@ -14,7 +14,7 @@ from cgpo_lightning.sampling.kv_cache import KVCache
 
 
 class Prefiller:
-    """Leaves out each prompt's last token, which the first decode step takes. So a fork's branches share all of it."""
+    """Leaves each prompt's last token to the first decode step, so prompts that differ only there are run once."""
 
     def __init__(self, model: LanguageModel, requests: Sequence[Request]) -> None:
         self.model = model
@@ -38,7 +38,7 @@ class Prefiller:
             indices, paths = zip(*(self.ready.popleft() for _ in slots), strict=True)
             lengths = [len(path) for path in paths]
             source, owners, positions = (
-                self.model.send(joined(parts))
+                self.model.to_device(joined(parts))
                 for parts in (paths, [np.repeat(slots, lengths)], [np.arange(length) for length in lengths])
             )
             for module, (k, v) in self.states.items():

@@ -9,7 +9,9 @@ from typing import Any
 
 from cgpo_lightning.storage.atomic import write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Of pair files and checkpoints."""
+_CACHE_VERSION = 1
 _ENTRY = re.compile(r"[a-z]+-[0-9a-f]{32}")
 
 
@@ -29,7 +31,7 @@ def derive_seed(*parts: Any) -> int:
 
 def entry(root: Path, stage: str, *depends_on: Any) -> Path:
     """The folder of a stage's results. Its name is the key, so a later stage can depend on the name."""
-    return root / f"{stage}-{digest(FORMAT_VERSION, *depends_on)}"
+    return root / f"{stage}-{digest(_CACHE_VERSION, *depends_on)}"
 
 
 def entries(root: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """The one resumable runner: a stage is a folder of Parquet shards, each made once by whoever gets to it first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +25,10 @@ class Stage:
     shard_size: int
 
     @property
+    def name(self) -> str:
+        return self.folder.name.partition("-")[0]
+
+    @property
     def spans(self) -> list[range]:
         """The rows of each shard. They depend on the data alone, never on the number of ranks."""
         return [range(start, min(start + self.shard_size, self.rows)) for start in range(0, self.rows, self.shard_size)]
@@ -42,6 +46,12 @@ class Stage:
     def tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
         return (self.read(span, columns) for span in self.spans)
 
+    def take(self, rows: Sequence[int], columns: list[str] | None = None) -> pa.Table:
+        """The given rows, which are in ascending order."""
+        spans = self.spans[rows[0] // self.shard_size : rows[-1] // self.shard_size + 1]
+        table = pa.concat_tables(self.read(span, columns) for span in spans)
+        return table.take([row - spans[0].start for row in rows])
+
     def write(self, span: range, table: pa.Table) -> None:
         with atomic(self.path(span)) as draft:
             pq.write_table(table, draft)
@@ -55,8 +65,8 @@ class Stage:
         todo = [span for span in self.spans if not self.path(span).exists()]
         todo.sort(key=lambda span: (span.start // self.shard_size - rank) % world_size)
         computed = 0
-        label, cached = self.folder.name.partition("-")[0], self.rows - sum(map(len, todo))
-        with tqdm(desc=label, total=self.rows, initial=cached, disable=rank > 0 or not todo, mininterval=1) as bar:
+        cached = self.rows - sum(map(len, todo))
+        with tqdm(desc=self.name, total=self.rows, initial=cached, disable=rank > 0 or not todo, mininterval=1) as bar:
 
             def make(span: range, _: Path) -> None:
                 nonlocal computed

@@ -5,7 +5,7 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
@@ -57,8 +57,27 @@ class Row(dict[str, Any]):
         return found[0]
 
 
+class InMemory(str):
+    """Rows that were passed from Python. As text it is their name, so it can stand wherever a file's name does."""
+
+    records: Iterable[Any]
+
+    @classmethod
+    def of(cls, records: Any, option: str) -> "InMemory":
+        require(
+            isinstance(records, Sized) and not isinstance(records, Mapping) and not hasattr(records, "iloc"),
+            f"{option} is a {type(records).__name__}. Give a path, a list of dicts, or a datasets.Dataset.",
+        )
+        source = cls(f"the rows given as {option}")
+        source.records = records
+        return source
+
+
 def read_rows(source: str | Path) -> Iterator[Row]:
     """Stream a file's rows, or those of a hub data set given as `owner/name[:config][:split]`."""
+    if isinstance(source, InMemory):
+        yield from (_object_row(record, f"{source}, row {n}") for n, record in enumerate(source.records, 1))
+        return
     path = Path(source).expanduser()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _READERS and not path.exists() and _HUB_ID.fullmatch(str(source)):

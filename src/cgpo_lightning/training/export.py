@@ -12,11 +12,12 @@ from torch import Tensor
 from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
-from cgpo_lightning.sampling.policy import Policy
+from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import atomic, write_json, write_text
 from cgpo_lightning.storage.cache import cache_root
 from cgpo_lightning.training.checkpoints import read_meta, read_weights
-from cgpo_lightning.training.weights import add_lora
+from cgpo_lightning.training.model import TrainableModel, add_lora
+from cgpo_lightning.training.sharding import full_tensor
 
 _MOST_ROUNDING = 0.1  # of the adapters' effect on log-probabilities, for a merged model to be saved in bf16
 
@@ -31,14 +32,33 @@ def export(checkpoint: str, output: str, policy: str | None = None) -> None:
     """
     path, folder = Path(checkpoint).expanduser(), Path(output).expanduser()
     require_free(folder)
-    state = read_meta(path)["cgpo"]
-    source = ModelSource(policy or state["policy"], revision=state["revision"])
-    require(
-        source.identity(cache_root(None)) == state["options"]["the policy's weights"],
-        f"{source.name} is not the model that {path} was trained from. Give that one as --policy.",
-    )
-    write_model(folder, source, read_weights(path, getattr(torch, state["dtype"])), state)
+    record = read_meta(path)["cgpo"]
+    source = source_of(record, path, policy)
+    write_model(folder, source, read_weights(path, getattr(torch, record["dtype"])), record)
     print(f"Model: {folder}")
+
+
+def source_of(record: dict[str, Any], checkpoint: Path, policy: str | None) -> ModelSource:
+    """The model that a checkpoint was trained from. `policy` names it if it has moved."""
+    source = ModelSource(policy or record["policy"], revision=record["revision"])
+    require(
+        source.identity(cache_root(None)) == record["options"]["the policy's weights"],
+        f"{source.name} is not the model that {checkpoint} was trained from. Give that one as the policy.",
+    )
+    return source
+
+
+def export_model(model: TrainableModel, record: dict[str, Any], folder: Path) -> None:
+    """Write a model that is in memory. With several ranks, all must call this."""
+    ranks, trained = model.ranks, {}
+    for name, weight in model.own_weights().items():
+        gathered = full_tensor(weight.detach().to(ranks.device, model.placement.dtype))
+        if ranks.rank == 0:
+            trained[name] = gathered.cpu()
+    ranks.gather(None)
+    if ranks.rank == 0:
+        write_model(folder, model.source, trained, record)
+    ranks.gather(None)
 
 
 def require_free(folder: Path) -> None:
@@ -48,34 +68,40 @@ def require_free(folder: Path) -> None:
     )
 
 
-def write_model(folder: Path, source: ModelSource, trained: dict[str, Tensor], state: dict[str, Any]) -> None:
+def write_model(folder: Path, source: ModelSource, trained: dict[str, Tensor], record: dict[str, Any]) -> None:
     """`trained` is in the compute dtype. The rest is read afresh, so nothing set up for training is carried over."""
-    options, placement = state["options"], Placement(torch.device("cpu"), getattr(torch, state["dtype"]))
-    model, policy = source.load(placement), Policy(source, options["data.template"], placement)
+    options, placement = record["options"], Placement(torch.device("cpu"), getattr(torch, record["dtype"]))
+    model, responder = source.load(placement), Responder(source, options["data.template"], placement)
     with atomic(folder.absolute()) as draft:
         adapted = options["model.lora_rank"] and add_lora(
             model, options["model.lora_rank"], options["model.lora_alpha"]
         )
+        shapes = {name: weight.shape for name, weight in model.named_parameters()}
         for name, weight in trained.items():
+            require(
+                shapes.get(name) == weight.shape,
+                f"{source.name} has no weight {name} of shape {tuple(weight.shape)}, so an export cannot hold it. Save "
+                "the changed model with `save_pretrained` first, and train from that folder.",
+            )
             model.get_parameter(name).data = weight
         if adapted:
             adapted.peft_config["default"].base_model_name_or_path = _public(source.name)
             adapted.save_pretrained(draft / "adapter", save_embedding_layers=False)
             (draft / "adapter" / "README.md").unlink(missing_ok=True)
-            model = _merged(adapted, placement.dtype, torch.tensor([state["probe_ids"]]))
-        model.generation_config.eos_token_id = sorted(policy.stop_ids) or None
+            model = _merged(adapted, placement.dtype, torch.tensor([record["probe_ids"]]))
+        model.generation_config.eos_token_id = sorted(responder.stop_ids) or None
         if not model.generation_config.do_sample:  # many configs set these without it, which cannot be saved
             model.generation_config.update(temperature=None, top_p=None, top_k=None)
         model.save_pretrained(draft)
         tokenizer = ModelSource(source.name, revision=source.revision).tokenizer
-        if not tokenizer.chat_template and not policy.prompter.template.chat:
-            tokenizer.chat_template = policy.prompter.as_chat_template()
+        if not tokenizer.chat_template and not responder.prompter.template.chat:
+            tokenizer.chat_template = responder.prompter.as_chat_template()
         tokenizer.save_pretrained(draft)
         recipe = {name: _public(value) for name, value in options.items()}
         recipe = {
-            "template": policy.prompter.name,
+            "template": responder.prompter.name,
             "policy": _public(source.name),
-            "step": state["step"],
+            "step": record["step"],
             "recipe": recipe,
         }
         write_json(draft / RECIPE_FILE, recipe)

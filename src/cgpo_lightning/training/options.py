@@ -8,7 +8,7 @@ from cgpo_lightning.errors import require, require_package
 from cgpo_lightning.models.source import Quantization
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     beta: float = 0.1
     """The inverse temperature of the loss. Raising it holds the policy nearer to the reference."""
@@ -21,13 +21,13 @@ class ModelOptions:
     weight_decay: float = 0.0
     """AdamW's, on matrices only."""
     nll_weight: float = 0.0
-    """The weight of an added term: the chosen branch's negative log-likelihood a token. It guards against collapse."""
+    """Adds this times the chosen branch's negative log-likelihood per token, which guards against collapse."""
     label_smoothing: float = 0.0
     """The assumed share of pairs whose preference is wrong."""
     reference: Literal["cached", "resident"] = "cached"
     """cached scores each pair once, before training. resident keeps a frozen copy in memory and scores each step."""
     optimizer: Literal["adamw", "adamw_8bit", "adamw_8bit_stochastic"] = "adamw"
-    """The first two update fp32 master weights. The last has none: it rounds its updates to bf16 at random."""
+    """The first two update fp32 weights. The last keeps them in bf16, and rounds its updates at random."""
     lora_rank: int = 0
     """Train adapters of this rank on all linear layers. 0 trains the whole model."""
     lora_alpha: float | None = None

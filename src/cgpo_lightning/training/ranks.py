@@ -1,5 +1,6 @@
 """The few collectives that the ranks of a job need. In one process they do nothing."""
 
+import os
 import time
 import uuid
 from dataclasses import dataclass
@@ -13,6 +14,11 @@ from torch import Tensor
 from cgpo_lightning.errors import require
 
 T = TypeVar("T")
+
+
+def run_seed() -> int:
+    """What `seed_everything` was given, which is the same on all ranks."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 42))
 
 
 @dataclass(frozen=True)

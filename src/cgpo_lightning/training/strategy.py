@@ -1,10 +1,12 @@
-"""FSDP2 through Lightning, and the check of everything else that a Trainer can be told."""
+"""FSDP2 through Lightning, and the precision that a Trainer asks for."""
 
 from datetime import timedelta
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from cgpo_lightning.errors import require
 
@@ -25,15 +27,27 @@ class CGPOStrategy(ModelParallelStrategy):
         self._data_parallel_size = self.num_nodes * self.num_processes  # the default would shard over nodes only
         super().setup_environment()
 
-    # The module makes and restores the checkpoint's content, in one format for all strategies.
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        for weight in trainer.lightning_module.parameters():
+            if type(weight) is torch.nn.Parameter:  # a subclass's own parameters start alike on all ranks
+                torch.distributed.broadcast(weight.detach(), 0)
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        """FSDP averages the gradients that it shards. Those of a subclass's own parameters are averaged here."""
+        assert self.model
+        for weight in self.model.parameters():
+            if weight.grad is not None and not isinstance(weight, DTensor):
+                torch.distributed.all_reduce(weight.grad.div_(self.world_size))
+
+    # Checkpoints go through the CheckpointIO, in one format for all strategies.
     restore_checkpoint_after_setup = False  # type: ignore[assignment]
+    lightning_restore_optimizer = True  # type: ignore[assignment]
     load_checkpoint = Strategy.load_checkpoint  # type: ignore[assignment]
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return {}
+    lightning_module_state_dict = Strategy.lightning_module_state_dict
+    load_model_state_dict = Strategy.load_model_state_dict
+    optimizer_state = Strategy.optimizer_state
+    load_optimizer_state_dict = Strategy.load_optimizer_state_dict
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self.checkpoint_io.save_checkpoint(checkpoint, self.broadcast(filepath))
@@ -46,28 +60,3 @@ def compute_dtype(precision: object) -> torch.dtype:
         "with model.optimizer=adamw_8bit_stochastic, whose updates do not round away.",
     )
     return torch.bfloat16 if str(precision).startswith("bf16") else torch.float32
-
-
-def check_trainer(trainer: Any) -> None:
-    """Refuse, by name, what cannot be honoured."""
-    compute_dtype(trainer.precision)
-    require(
-        isinstance(trainer.strategy, CGPOStrategy | DDPStrategy | SingleDeviceStrategy)
-        and "DeepSpeed" not in type(trainer.strategy).__name__,
-        f"trainer.strategy={type(trainer.strategy).__name__} is not supported. To shard, use "
-        "cgpo_lightning.CGPOStrategy (FSDP2; `fsdp` on the command line); else use ddp.",
-    )
-    require(
-        trainer.strategy.root_device.type in ("cpu", "cuda"),
-        f"trainer.accelerator={trainer.strategy.root_device.type} is not supported: use cuda or cpu.",
-    )
-    require(
-        trainer.accumulate_grad_batches == 1,
-        f"trainer.accumulate_grad_batches={trainer.accumulate_grad_batches} is not supported: set data.pairs_per_step, "
-        "and a step is split into micro-batches that fit.",
-    )
-    require(not trainer.overfit_batches, "trainer.overfit_batches is not supported: give fewer problems.")
-    require(
-        trainer.fast_dev_run or (isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1),
-        "trainer.limit_train_batches is not supported: use trainer.max_steps, or give fewer problems.",
-    )

@@ -6,8 +6,8 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from cgpo_lightning.commands.importing import import_for_good
 from cgpo_lightning.commands.parsing import one_line_errors, parser_options, resolve_configs, shipped_configs
+from cgpo_lightning.commands.process import import_for_good, tune_process
 from cgpo_lightning.errors import require
 from cgpo_lightning.storage.atomic import remove
 from cgpo_lightning.storage.cache import cache_root, entries
@@ -18,8 +18,8 @@ _TARGETS = {
     "grade": "evaluation.grade.grade",
     "compare": "evaluation.compare.compare",
     "report": "report.page.report",
-    "cache": "commands.plain.cache",
-    "configs": "commands.plain.configs",
+    "cache": "commands.functions.cache",
+    "configs": "commands.functions.configs",
 }
 _POSITIONALS: dict[str, dict[str, dict[str, Any]]] = {
     "compare": {
@@ -51,6 +51,7 @@ def _evaluate_on_every_gpu(evaluation: Any) -> None:
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
+    tune_process()
     if torch.cuda.device_count() < 2 or evaluation.spread:
         evaluation.run()
         return

@@ -1,7 +1,7 @@
 """A pairs file of any format, as a stream of checked batches with one schema."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import pyarrow.json as pa_json
 import pyarrow.parquet as pq
 
 from cgpo_lightning.errors import CGPOError, first_line, require
+from cgpo_lightning.pairs.schema import PAIR_SCHEMA
 from cgpo_lightning.storage.tables import Row, read_rows
 
 BATCH_VALUES = 1_000_000
@@ -20,16 +21,17 @@ BATCH_VALUES = 1_000_000
 BATCH_ROWS = 128
 """Rows held at once for the other formats, whose sizes are not known ahead."""
 
-IDS = dict.fromkeys(["prefix_ids", "chosen_ids", "rejected_ids"], pa.list_(pa.int32()))
-TEXT = dict.fromkeys(["prompt", "chosen", "rejected"], pa.string())
-LABELS = dict.fromkeys(["problem_id", "question", "split"], pa.string())
-BUILT = {
-    **dict.fromkeys(["sample", "prompt_length", "fork", "chosen_candidate", "rejected_candidate"], pa.int64()),
-    **dict.fromkeys(["response_tokens", "candidate_tokens"], pa.list_(pa.string())),
-    **dict.fromkeys(["confidences", "chosen_confidences", "rejected_confidences"], pa.list_(pa.float32())),
-    **dict.fromkeys(["candidate_probabilities", "candidate_rewards"], pa.list_(pa.float64())),
-    "threshold": pa.float64(),
-}
+
+def _types(names: str) -> dict[str, pa.DataType]:
+    return {name: PAIR_SCHEMA.field(name).type for name in names.split()}
+
+
+IDS, TEXT = _types("prefix_ids chosen_ids rejected_ids"), _types("prompt chosen rejected")
+LABELS = _types("problem_id question branch_labels") | {"split": pa.string()}
+BUILT = _types(
+    """sample prompt_length fork chosen_candidate rejected_candidate response_tokens candidate_tokens confidences
+    chosen_confidences rejected_confidences candidate_probabilities candidate_rewards threshold"""
+)
 COLUMNS = IDS | TEXT | LABELS | BUILT
 _REMEDY = (
     "Write the file again with `cgpo build`, or keep only the `_ids` columns or `prompt`, `chosen` and `rejected`."
@@ -46,7 +48,7 @@ def values(column: pa.Array) -> np.ndarray:
     return column.flatten().to_numpy(zero_copy_only=False)
 
 
-def present(batch: pa.RecordBatch, names: dict[str, pa.DataType]) -> np.ndarray:
+def present(batch: pa.RecordBatch, names: Iterable[str]) -> np.ndarray:
     """Which rows have all of these columns."""
     return np.all([batch[name].is_valid().to_numpy(zero_copy_only=False) for name in names], axis=0)
 
@@ -177,7 +179,7 @@ def _not_a_pair(where: str) -> str:
 
 
 def _check(batch: pa.RecordBatch, path: Path) -> None:
-    complete = present(batch, IDS) | present(batch, TEXT)
+    complete = present(batch, IDS) | present(batch, TEXT) | present(batch, ["prefix_ids", "branch_labels"])
     require(complete.all(), _not_a_pair(f"{path}, pair {batch['pair'][complete.argmin()]}"))
     built = batch.filter(batch["built"])
 

@@ -1,25 +1,15 @@
-"""The rules of the method, as pure functions."""
+"""τ, the confidence under which a new step begins: a quantile over every sampled token of the data set."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-
-def least_confident(confidences: Sequence[float]) -> int:
-    """Eq. 4: the fork, the earliest on a tie."""
-    return int(np.argmin(confidences))
+from cgpo_lightning.storage.shards import Stage
 
 
-def best_and_worst(rewards: Sequence[float]) -> tuple[int, int] | None:
-    """Candidates come most probable first, so the first on a tie is the more probable. None if all are equal."""
-    best, worst = int(np.argmax(rewards)), int(np.argmin(rewards))
-    return None if best == worst else (best, worst)
-
-
-def step_length(confidences: Sequence[float], threshold: float) -> int:
-    """Eq. 3: the tokens before the first one under the threshold. The first token is exempt."""
-    return next((i for i, value in enumerate(confidences) if i and value < threshold), len(confidences))
+def stage_threshold(stage: Stage, share: float) -> float:
+    return quantile(lambda: (t[0].combine_chunks().flatten().to_numpy() for t in stage.tables(["confidences"])), share)
 
 
 def quantile(chunks: Callable[[], Iterable[np.ndarray]], share: float) -> float:

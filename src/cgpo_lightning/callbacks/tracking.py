@@ -31,7 +31,7 @@ class Tracking(Callback):
         self.options, self.config = options, config
         self.logger: WandbLogger | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         from wandb.errors import Error
 
         run, summary = trainer.datamodule.run, trainer.datamodule.store.summary

@@ -20,18 +20,18 @@ from cgpo_lightning.sampling.interface import Completion, Decoding, Request, Sam
 
 
 def make_sampler(model: LanguageModel, slots: int | None = None, *, graphs: bool = True) -> Sampler:
-    config = model.model.config.get_text_config()
+    config = model.hf.config.get_text_config()
     if not model.on_tree or (model.kernel != BLOCKED and getattr(config, "attn_logit_softcapping", None)):
         return GenerateLoop(model, slots)  # the flash kernel that decodes has no soft-cap
     if model.kernel == BLOCKED:
         return DecodeLoop(model, slots)
     # A graph cannot hold work that waits for the host, as routing to experts and 8-bit outliers do.
-    static = not any("expert" in name for name, _ in model.named_modules()) and not hasattr(model.model, "hf_quantizer")
+    static = not any("expert" in name for name, _ in model.named_modules()) and not hasattr(model.hf, "hf_quantizer")
     graphs = graphs and static and not model.placement.spread
     return DecodeLoop(model, slots, graphs=graphs, steps_per_check=4)
 
 
-class Policy:
+class Responder:
     def __init__(
         self,
         source: ModelSource,
@@ -86,7 +86,7 @@ class Policy:
         self.slots_used = self.sampler.slots_used
         return completions
 
-    def room(self, prompt_length: int, max_new_tokens: int) -> int:
+    def response_limit(self, prompt_length: int, max_new_tokens: int) -> int:
         """How long a response may be. Under 1, the prompt is over-long."""
         return min(max_new_tokens, self.max_length - prompt_length)
 

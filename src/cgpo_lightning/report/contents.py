@@ -9,31 +9,13 @@ from typing import Any
 import yaml
 
 from cgpo_lightning.errors import CGPOError, first_line
+from cgpo_lightning.evaluation.statistics import Accuracy, Difference, Outcome
+from cgpo_lightning.run import Run
 from cgpo_lightning.storage.tables import read_rows
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """A fraction with its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Outcome:
-    before: Estimate
-    after: Estimate
-    difference: Estimate
-    p_value: float
-    problems: int
-    responses: int
-    significantly_worse: bool
-
-
-@dataclass(frozen=True)
-class Run:
+class RunContents:
     config: dict[str, Any] = field(default_factory=dict)
     """Options by their dotted names."""
     metrics: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
@@ -41,12 +23,11 @@ class Run:
     outcome: Outcome | None = None
 
 
-def read_run(folder: Path) -> Run:
-    config, metrics, outcome = folder / "config.yaml", folder / "metrics.csv", folder / "outcome.json"
-    return Run(
-        _read_config(config) if config.exists() else {},
-        _read_metrics(metrics) if metrics.exists() else {},
-        _read_outcome(outcome) if outcome.exists() else None,
+def read_run(run: Run) -> RunContents:
+    return RunContents(
+        _read_config(run.config) if run.config.exists() else run.notes().get("options", {}),
+        _read_metrics(run.metrics) if run.metrics.exists() else {},
+        _read_outcome(run.outcome) if run.outcome.exists() else None,
     )
 
 
@@ -60,7 +41,8 @@ def _read_config(path: Path) -> dict[str, Any]:
 def _flatten(options: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in options.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+        inner = prefix if name == "init_args" and prefix in ("model.", "data.") else f"{prefix}{name}."
+        flat |= _flatten(value, inner) if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat
 
 
@@ -81,17 +63,9 @@ def _read_outcome(path: Path) -> Outcome:
     try:
         record = json.loads(path.read_bytes())
         before, after, difference = (
-            Estimate(*(float(record[name][key]) for key in ("value", "low", "high")))
+            {key: value + 0 for key, value in record[name].items()}  # adding 0 refuses what is no number
             for name in ("before", "after", "difference")
         )
-        return Outcome(
-            before,
-            after,
-            difference,
-            p_value=float(record["difference"]["p_value"]),
-            problems=int(record["after"]["problems"]),
-            responses=int(record["after"]["responses"]),
-            significantly_worse=bool(record["significantly_worse"]),
-        )
-    except (OSError, KeyError, ValueError, TypeError) as error:
+        return Outcome(Accuracy(**before), Accuracy(**after), Difference(**difference))
+    except (OSError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise CGPOError(f"{path} is not as `fit` wrote it ({first_line(error)}). Move it away.") from None

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cgpo_lightning.pairs.method import best_and_worst, least_confident, quantile, step_length
+from cgpo_lightning.method import best_and_worst, least_confident, step_length
+from cgpo_lightning.pairs.threshold import quantile
 
 
 @given(

@@ -5,14 +5,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cgpo_lightning.report import source
+from cgpo_lightning.report import batches as source
 from cgpo_lightning.report.charts import MAX_POINTS, thin
 from cgpo_lightning.report.kinds import KINDS, classify
-from cgpo_lightning.report.statistics import CONFIDENCE_BINS, POSITION_BINS, QUANTILES, Statistics
+from cgpo_lightning.report.pair_statistics import CONFIDENCE_BINS, POSITION_BINS, QUANTILES, PairStatistics
 
 
 def gather(path):
-    stats = Statistics()
+    stats = PairStatistics()
     for batch in source.read_batches(path):
         stats.add(batch)
     return stats

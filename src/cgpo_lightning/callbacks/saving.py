@@ -5,7 +5,6 @@ import signal
 import subprocess
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -14,14 +13,6 @@ from lightning.pytorch.callbacks import Checkpoint
 from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
 from cgpo_lightning.training.ranks import Ranks
-from cgpo_lightning.training.run import Run
-
-
-def saved_steps(run: Run) -> list[Path]:
-    """A run's periodic checkpoints, oldest first."""
-    found = run.checkpoints.glob("step-*.ckpt")
-    numbered = {int(number): path for path in found if (number := path.stem.removeprefix("step-")).isdigit()}
-    return [numbered[step] for step in sorted(numbered)]
 
 
 class RunCheckpoint(Checkpoint):
@@ -63,10 +54,10 @@ class RunCheckpoint(Checkpoint):
 
     def _save(self, trainer: Any) -> None:
         run = trainer.datamodule.run
-        path = run.checkpoints / f"step-{trainer.global_step}.ckpt"
+        path = run.checkpoint(trainer.global_step)
         trainer.save_checkpoint(path, weights_only=False)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         if trainer.is_global_zero:
-            steps = saved_steps(run)
+            steps = run.saved_checkpoints()
             for old in steps[: steps.index(path) + 1][: -self.keep]:
                 trainer.strategy.remove_checkpoint(old)

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cgpo_lightning.report.batches import IDS, lengths, present, values
 from cgpo_lightning.report.kinds import KINDS, classify
-from cgpo_lightning.report.source import IDS, lengths, present, values
 
 QUANTILES = (0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.2)
 CONFIDENCE_BINS = 50
@@ -27,7 +27,7 @@ class StopPoint:
     is_own: bool
 
 
-class Statistics:
+class PairStatistics:
     """Counts over every pair. Those that need confidences cover the `built` pairs, and lengths those `with_ids`."""
 
     def __init__(self) -> None:

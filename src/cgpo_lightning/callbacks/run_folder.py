@@ -1,0 +1,58 @@
+"""Starting a run: the checks, its folder, and the record that its checkpoints and its export carry."""
+
+import warnings
+from typing import Any
+
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+
+from cgpo_lightning.log import log
+from cgpo_lightning.training.checkpoint_io import FolderCheckpointIO
+from cgpo_lightning.training.checks import check_setup
+from cgpo_lightning.training.record import run_record
+
+
+class RunFolder(Callback):
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        data = trainer.datamodule
+        check_setup(trainer, pl_module, data)
+        summary = data.store.summary  # this builds the pairs, before the weights for training are loaded
+        log.info("%s\nRun folder: %s", summary, data.run.folder)
+        trainer.strategy.checkpoint_io = FolderCheckpointIO(trainer)
+        trainer.validate_loop.inference_mode = False  # FSDP cannot gather into inference tensors
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # which is how dropout is off
+        _redirect_checkpoints(trainer, None)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        data, model = trainer.datamodule, pl_module.model
+        if model.ranks.first(not trainer.ckpt_path and not trainer.global_step and data.run.has_steps()):
+            earlier = str(data.run.checkpoints)
+            data.start_new_run()  # training from step 0 would overwrite the earlier run's metrics and checkpoints
+            log.info("This starts from step 0, so it gets a new run folder: %s", data.run.folder)
+            _redirect_checkpoints(trainer, earlier)
+        step = pl_module.record["step"] if trainer.ckpt_path else trainer.global_step  # the loops are not yet restored
+        pl_module.record = run_record(trainer) | {"step": step}
+        if trainer.is_global_zero:
+            data.run.rewind(step)
+            if pl_module.options.reference == "resident":  # else the split is written with the reference's scores
+                data.store.save(data.run.pairs)
+            budget = model.token_budget(by_problem=data.options.group_by_problem)
+            options = {"model.policy": pl_module.source.name} | pl_module.record["options"]
+            data.run.note(token_budget=budget, attention=model.kernel, ranks=model.ranks.size, options=options)
+        for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
+            logger.log_hyperparams({f"data.{name}": value for name, value in data.hparams.items()})
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        pl_module.zero_grad()  # Lightning would copy the last step's gradients to the host
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        pl_module.record["step"] = trainer.global_step
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        pl_module.record = checkpoint["cgpo"]
+
+
+def _redirect_checkpoints(trainer: Any, folder: str | None) -> None:
+    """Have each of Lightning's checkpoint callbacks that writes to `folder` write into the run instead."""
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath == folder:
+            callback.dirpath, callback.best_k_models = str(trainer.datamodule.run.checkpoints), {}

@@ -1,0 +1,35 @@
+"""Linear weights in oneDNN's layout, for decoding."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def prepacked(model: nn.Module) -> Iterator[None]:
+    """Reorder bf16 weights once. oneDNN would do it at each call, which takes longer than multiplying a few rows."""
+    linears = [
+        module
+        for module in model.modules()
+        if type(module) is nn.Linear
+        and type(module.weight) is nn.Parameter
+        and module.weight.is_cpu
+        and module.weight.dtype == torch.bfloat16
+        and "forward" not in vars(module)
+        and torch.cpu._is_avx512_bf16_supported()
+    ]
+    try:
+        for linear in linears:
+            weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64)
+            linear.forward = partial(_packed_linear, weight, linear.bias)  # type: ignore[method-assign]
+        yield
+    finally:
+        for linear in linears:
+            vars(linear).pop("forward", None)
+
+
+def _packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

@@ -1,0 +1,85 @@
+"""Refusing, by name and before any work, what cannot be honoured."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.training.checkpoint_io import FolderCheckpointIO
+from cgpo_lightning.training.optimizers import optimizer_package
+from cgpo_lightning.training.strategy import CGPOStrategy, compute_dtype
+
+
+def check_trainer(trainer: Any) -> None:
+    """Refuse, by name, what cannot be honoured."""
+    compute_dtype(trainer.precision)
+    require(
+        isinstance(trainer.strategy, CGPOStrategy | DDPStrategy | SingleDeviceStrategy)
+        and "DeepSpeed" not in type(trainer.strategy).__name__,
+        f"trainer.strategy={type(trainer.strategy).__name__} is not supported. To shard, use "
+        "cgpo_lightning.CGPOStrategy (FSDP2; `fsdp` on the command line); else use ddp.",
+    )
+    require(
+        trainer.strategy.root_device.type in ("cpu", "cuda"),
+        f"trainer.accelerator={trainer.strategy.root_device.type} is not supported: use cuda or cpu.",
+    )
+    require(
+        trainer.accumulate_grad_batches == 1,
+        f"trainer.accumulate_grad_batches={trainer.accumulate_grad_batches} is not supported: set data.pairs_per_step, "
+        "and a step is split into micro-batches that fit.",
+    )
+    require(not trainer.overfit_batches, "trainer.overfit_batches is not supported: give fewer problems.")
+    require(
+        trainer.fast_dev_run or (isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1),
+        "trainer.limit_train_batches is not supported: use trainer.max_steps, or give fewer problems.",
+    )
+    require(
+        not isinstance(trainer.strategy.launcher, _MultiProcessingLauncher),
+        "trainer.strategy=ddp_notebook, ddp_fork and ddp_spawn are not supported, since the trained run would stay "
+        "behind in their worker processes. In a notebook, use devices=1; for several devices, run a script with ddp.",
+    )
+    require(
+        type(trainer.strategy.checkpoint_io) in (TorchCheckpointIO, FolderCheckpointIO),
+        f"The plugin {type(trainer.strategy.checkpoint_io).__name__} is not supported: checkpoints are folders of "
+        "shards, which this package writes itself. Leave the plugin out.",
+    )
+    for callback in trainer.callbacks:
+        require(
+            not isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging),
+            f"{type(callback).__name__} is not supported. For a step's size, set data.pairs_per_step; for averaging, "
+            "use WeightAveraging.",
+        )
+
+
+def check_setup(trainer: Any, module: Any, data: Any) -> None:
+    check_trainer(trainer)
+    options, sharded = module.options, isinstance(trainer.strategy, CGPOStrategy)
+    optimizer_package(options, sharded=sharded)
+    require(hasattr(type(data), "store"), "CGPOModule needs datamodule=CGPODataModule(...).")
+    require(module.automatic_optimization, "automatic_optimization=False is not supported. Override training_step.")
+    require(module.source.name == data.source.name, "Give CGPOModule and CGPODataModule the same policy.")
+    require(not data.options.spread, "data.spread is for `build`. Run that first, then fit with data.pairs.")
+    require(not (sharded and options.quantization), "model.quantization cannot be sharded: use trainer.strategy=ddp.")
+    require(
+        not options.stochastic or compute_dtype(trainer.precision) == torch.bfloat16,
+        f"model.optimizer={options.optimizer} needs trainer.precision=bf16-mixed.",
+    )
+    require(
+        not any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)
+        or not (sharded or options.quantization or options.stochastic),
+        "WeightAveraging needs whole fp32 weights. It works with neither FSDP, quantization nor stochastic rounding.",
+    )
+    if trainer.state.fn == "fit":
+        require(
+            trainer.max_steps > 0 or trainer.max_epochs > 0,
+            "The schedule needs an end: set trainer.max_epochs or trainer.max_steps above 0.",
+        )
+        require(
+            not (data.would_sample and hasattr(module, "model") and module.model.trained()),
+            "This module has been trained, but a new data module samples from the untrained weights. To sample from "
+            "the trained ones, call module.export(FOLDER) and make a new module and data module on FOLDER.",
+        )

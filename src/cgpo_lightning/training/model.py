@@ -1,0 +1,183 @@
+"""The policy as it is trained: its parameters, its adapters, and what it was at the start.
+
+Trainable parameters are fp32, and the optimizer updates them directly. Under bf16 the model computes with a copy that
+is cast once a step, or that FSDP casts as it gathers. The two give the same numbers, and so does the export. Buffers
+stay in fp32, and autocast is not used.
+"""
+
+import zlib
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.models.backbone import PLAIN, LanguageModel
+from cgpo_lightning.models.memory import free_memory
+from cgpo_lightning.models.source import ModelSource, Placement
+from cgpo_lightning.models.substitution import filled, parameter_places
+from cgpo_lightning.training.options import ModelOptions
+from cgpo_lightning.training.ranks import Ranks, run_seed
+from cgpo_lightning.training.sharding import local_shard, shard
+
+_COMPILE: dict[str, Any] = {"triton.mix_order_reduction": False}  # that fusion compiles again at certain lengths
+
+
+def add_lora(model: Any, rank: int, alpha: float | None) -> Any:
+    """Put adapters into `model` and freeze the rest. Returns peft's wrapper, which only the export needs."""
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear"))
+
+
+class TrainableModel(LanguageModel):
+    def __init__(
+        self,
+        source: ModelSource,
+        options: ModelOptions,
+        placement: Placement,
+        ranks: Ranks,
+        mesh: Any = None,
+        *,
+        frozen: bool = False,
+    ) -> None:
+        """With a `mesh` the model is sharded over it. A `frozen` one serves as the reference."""
+        mapped = not options.quantization and (mesh is not None or placement.dtype != torch.float32)
+        hf = source.load(None if mapped else placement, quantization=options.quantization)
+        if frozen:
+            hf.requires_grad_(False)
+        elif options.lora_rank:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(run_seed())  # every rank must draw the same adapters
+                add_lora(hf, options.lora_rank, options.lora_alpha)
+        super().__init__(hf, placement)
+        self.source, self.options, self.ranks, self.mesh = source, options, ranks, mesh
+        self.loaded_dtype = placement.dtype
+        self.resident: list[TrainableModel] = []
+        """The reference, where it is kept in memory. It is in a list so that it is neither trained nor saved."""
+
+        def load(unit: nn.Module) -> None:
+            for weight in unit.parameters():
+                if type(weight) is nn.Parameter:  # the others are quantized, or sharded already
+                    dtype = torch.float32 if weight.requires_grad and not options.stochastic else placement.dtype
+                    weight.data = weight.data.to(placement.device, dtype, copy=mapped)
+
+        load(self) if mesh is None else shard(self, mesh, load)
+        for buffer in self.buffers():
+            buffer.data = buffer.data.to(placement.device)
+        self.choose_path(ranks.all)
+        if mesh is not None:  # FSDP sets itself up in the root's first pass, and the sampler calls only its parts
+            with torch.no_grad():
+                self(self.continuations([[0, 0]], [[0]]))
+        by_default = placement.device.type == "cuda" and not options.quantization
+        self.compiled = self.on_tree and (by_default if options.compile is None else options.compile)
+        for block in self.blocks:
+            if self.compiled:
+                block.forward = torch.compile(block.forward, dynamic=True, options=_COMPILE)  # type: ignore[method-assign]
+            if options.activation_checkpointing and not frozen:  # transformers' own does nothing in eval mode
+                block.forward = partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
+        self._choose_budget()
+        self._as_loaded, self._at_start = self.checksums(), dict[str, int]()
+
+    def move(self, placement: Placement, ranks: Ranks, mesh: Any) -> None:
+        """Serve a Trainer other than the one, if any, for which the weights were loaded."""
+        require(
+            (mesh is None) == (self.mesh is None) and (placement == self.placement or not self.options.quantization),
+            "This module's weights were loaded for another strategy or precision. Make a new module, and give the "
+            "checkpoint to the Trainer as ckpt_path.",
+        )
+        self.ranks = ranks
+        if placement != self.placement:
+            self.placement, self.kernel, self.resident = placement, PLAIN, []
+            self.hf.set_attn_implementation(self._own_implementation)
+            self.to(placement.device).choose_path(ranks.all)
+            self._choose_budget()
+
+    def token_budget(self, *, by_problem: bool) -> int:
+        """Tokens in a micro-batch. On a CPU, more than 1,024 help only to keep a problem's samples together."""
+        return self._budget or (2048 if by_problem else 1024)
+
+    def _choose_budget(self) -> None:
+        self._budget = min(self.ranks.gather(self.options.token_budget or self._fitting_tokens()))
+
+    def _fitting_tokens(self) -> int:
+        """On a GPU, the most tokens whose activations fit beside what a step adds to the weights. On a CPU, 0."""
+        if self.placement.device.type != "cuda":
+            return 0
+        options, itemsize = self.options, self.placement.dtype.itemsize
+        state = 8 if options.optimizer == "adamw" else 2.1
+        gradients = 2 if self.mesh is None and self.ranks.size > 1 else 1  # DDP keeps a second copy in its buckets
+        cast = itemsize if self.mesh is None and itemsize == 2 and not options.stochastic else 0
+        shards = [local_shard(weight) for weight in self.parameters() if weight.requires_grad]
+        to_come = sum(weight.numel() * (state + cast + gradients * weight.element_size()) for weight in shards)
+        free = 0.8 * (free_memory(self.placement.device) - to_come) - 2**31
+        config = self.hf.config.get_text_config()
+        size, layers = config.hidden_size, config.num_hidden_layers
+        block = 14 * size + 4 * (getattr(config, "intermediate_size", None) or 4 * size)
+        kept = layers * size + 2 * block if options.activation_checkpointing else layers * block
+        token_bytes = kept * itemsize + (0 if self.on_tree else 12 * config.vocab_size)
+        return min(16384, max(256, int(free / token_bytes) // 256 * 256))
+
+    # Whoever holds the module can change its weights in any way, so changes are found by content.
+
+    def checksums(self) -> dict[str, int]:
+        weights = self.hf.named_parameters()
+        return {name: _checksum(weight) for name, weight in weights if type(weight) in (nn.Parameter, DTensor)}
+
+    def mark_start(self) -> None:
+        """The first call takes the present weights as the start of training, which is the reference."""
+        self._at_start = self._at_start or self.checksums()
+
+    def trained(self) -> bool:
+        return self.ranks.any(bool(self._at_start) and self._at_start != self.checksums())
+
+    def starts_as_stored(self) -> bool:
+        self.mark_start()
+        return self.ranks.all(self._at_start == self._as_loaded)
+
+    def own_weights(self) -> dict[str, nn.Parameter]:
+        """The weights that cannot be read from the source again. If they are sharded, all ranks must call this."""
+        changed = {name for name, value in self.checksums().items() if value != self._as_loaded.get(name)}
+        changed = changed if self.mesh is None else changed.union(*self.ranks.gather(changed))
+        return {name: w for name, w in self.hf.named_parameters() if w.requires_grad or name in changed}
+
+    def frozen_start(self) -> "TrainableModel":
+        """A second model that holds the starting weights."""
+        require(
+            self.starts_as_stored(),
+            "The starting weights were edited after loading, so they cannot be loaded again as the reference. Use "
+            "model.reference=cached. To resume or validate, give the data module the run's folder as run_dir.",
+        )
+        options = replace(self.options, token_budget=self._budget or None)
+        return TrainableModel(self.source, options, self.placement, self.ranks, self.mesh, frozen=True)
+
+    def keep_reference_resident(self) -> None:
+        if not self.resident:
+            self.resident = [self.frozen_start()]
+            self._choose_budget()
+
+    def at_start(self) -> "TrainableModel":
+        return self.frozen_start() if self.trained() else self
+
+
+def _checksum(weight: Tensor) -> int:
+    """Of the sums of the weight's bits along its rows and its columns, which the device adds up at memory speed."""
+    values = torch.atleast_2d(local_shard(weight.detach())).flatten(0, -2)
+    bits = values.view(torch.int32 if values.element_size() == 4 else torch.int16)
+    return zlib.crc32(torch.cat([bits.sum(axis, dtype=bits.dtype) for axis in (0, 1)]).cpu().numpy().tobytes())
+
+
+def _checkpointed(block: nn.Module, forward: Any, *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    weights = parameter_places(block)  # the second pass needs the same cast copies, even after their block has ended
+
+    def run(*arguments: Any) -> Any:
+        with filled(weights):
+            return forward(*arguments, **keywords)
+
+    return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,92 @@
+"""What a checkpoint and an export record of their run, and which checkpoint a command may go on from."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.run import Run
+from cgpo_lightning.storage.cache import FORMAT_VERSION, cache_root
+from cgpo_lightning.training.checkpoints import read_meta
+from cgpo_lightning.training.ranks import run_seed
+from cgpo_lightning.training.strategy import CGPOStrategy
+
+_NO_EFFECT_ON_TRAINING = {
+    *(f"model.{name}" for name in ("policy", "reference", "activation_checkpointing", "token_budget", "compile")),
+    *(f"data.{name}" for name in ("policy", "run_dir", "cache_dir", "shard_size", "decode_slots", "spread")),
+}
+_DEFINES_THE_SCORES = (
+    "the policy's weights",
+    "model.lora_rank",
+    "model.lora_alpha",
+    "model.quantization",
+    "trainer.precision",
+    "data.template",
+    "data.seed",
+    "data.validation_fraction",
+)
+"""What must be as in training even to validate: the run's reference scores and its split rest on these."""
+
+
+def training_options(trainer: Any, module: Any, data: Any) -> dict[str, Any]:
+    """What must stay the same for a run to resume, as plain values."""
+    options = {"model": type(module).__name__} | {f"model.{name}": value for name, value in module.hparams.items()}
+    options |= {f"data.{name}": value for name, value in data.hparams.items()} | {"data.seed": data.seed}
+    options = {name: value for name, value in options.items() if name not in _NO_EFFECT_ON_TRAINING}
+    options |= {"seed_everything": run_seed(), "trainer.precision": trainer.precision}
+    options["trainer.gradient_clip_val"] = trainer.gradient_clip_val
+    options["trainer.gradient_clip_algorithm"] = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
+    if module.options.schedule != "constant" or module.options.warmup_ratio:  # else a run can simply be made longer
+        options["trainer.max_epochs"] = -1 if trainer.max_epochs is None else trainer.max_epochs
+        options["trainer.max_steps"] = trainer.max_steps
+    if module.options.optimizer != "adamw":  # 8-bit state is quantized shard by shard
+        options["the shards of 8-bit state"] = trainer.world_size if isinstance(trainer.strategy, CGPOStrategy) else 0
+    return options | {"the policy's weights": module.source.identity(cache_root(data.options.cache_dir))}
+
+
+def run_record(trainer: Any) -> dict[str, Any]:
+    module, data = trainer.lightning_module, trainer.datamodule
+    example = data.store[0]
+    return {
+        "format_version": FORMAT_VERSION,
+        "options": training_options(trainer, module, data) | {"the pairs": data.store.digest},
+        "policy": module.source.name,
+        "revision": module.source.revision,
+        "dtype": str(module.model.placement.dtype).removeprefix("torch."),
+        "step": trainer.global_step,
+        "run_dir": str(data.run.folder),
+        "probe_ids": np.concatenate([example.prefix_ids, example.branch_ids[0]])[-256:].tolist(),
+    }
+
+
+def changed_options(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    differing = {name: value for name, value in current.items() if saved.get(name, value) != value}
+    return [f"{name} was {saved[name]!r} and is now {value!r}" for name, value in differing.items()]
+
+
+def require_same_options(saved: dict[str, Any], current: dict[str, Any], path: Path, *, training: bool) -> None:
+    changed = changed_options(saved, current if training else {name: current[name] for name in _DEFINES_THE_SCORES})
+    require(not changed, f"Cannot use {path}: {'; '.join(changed)}. Restore that, or start anew without --ckpt_path.")
+
+
+def newest_checkpoint(root: Path, options: dict[str, Any], policy: str) -> Path | None:
+    """The last checkpoint of the newest run that trains the same thing, on whatever devices.
+
+    What is not in the config, such as the content of the policy's folder, does not count: a change there is to be
+    refused by name, and not answered with a fresh start.
+    """
+    configured = {name: value for name, value in options.items() if not name.startswith("the ")}
+    for folder in sorted(root.glob("*/"), reverse=True):
+        for path in Run(folder).saved_checkpoints()[-1:]:
+            record, weights = read_meta(path)["cgpo"], "the policy's weights"
+            same_policy = record["policy"] == policy or record["options"][weights] == options[weights]
+            if same_policy and not changed_options(record["options"], configured):
+                return path
+    return None
+
+
+def run_of(checkpoint: Path, record: dict[str, Any]) -> Path:
+    """The run around the checkpoint, wherever that has been moved to, or else the one that wrote it."""
+    around = checkpoint.resolve().parent.parent
+    return around if Run(around).pairs.exists() else Path(record["run_dir"])

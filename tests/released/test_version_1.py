@@ -1,0 +1,82 @@
+"""What format version 1 wrote still opens whole."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import tiny
+import torch
+
+from cgpo_lightning import CGPOModule, rewards
+from cgpo_lightning.cli import main
+from cgpo_lightning.models.source import ModelSource
+from cgpo_lightning.training.checkpoints import read_weights
+
+RUNS = ["fp32", "bf16", "lora", "8bit", "stochastic"]
+
+
+@pytest.fixture(autouse=True)
+def released(isolated):
+    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_resumes_to_the_weights_that_it_reached_then(name):
+    [run] = Path(name).iterdir()
+    middle, end = (read_weights(run / f"checkpoints/step-{step}.ckpt", torch.float32) for step in (2, 4))
+    metrics = {column: tiny.metric(run, column) for column in ("train/loss", "train/learning_rate", "val/loss")}
+    shutil.rmtree(run / "checkpoints/step-4.ckpt")
+    main(["fit", f"--config={run / 'config.yaml'}", "--ckpt_path=last"])
+    exact = name in ("fp32", "lora")  # bf16 kernels differ from one CPU to another
+    error = tiny.relative_error(read_weights(run / "checkpoints/step-4.ckpt", torch.float32), end, middle)
+    assert error < (1e-3 if exact else 0.15 if name == "stochastic" else 0.03)
+    for column, values in metrics.items():
+        assert tiny.metric(run, column) == pytest.approx(values, rel=1e-5 if exact else 1e-2)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_exports_loads_and_reports(name):
+    [run] = Path(name).iterdir()
+    checkpoint, page = run / "checkpoints/step-4.ckpt", (run / "report.html").read_text()
+    main(["export", f"--checkpoint={checkpoint}", "--policy=policy", "--output=exported"])
+    module = CGPOModule.load_from_checkpoint(checkpoint, policy="policy")
+    assert module.hparams.learning_rate == 1e-3
+    assert tiny.relative_error(tiny.weights(module), read_weights(checkpoint, torch.float32)) == 0
+    main(["report", str(run)])
+    assert (run / "report.html").read_text() == page
+    assert tiny.relative_error(tiny.saved_weights("exported"), tiny.saved_weights(run / "model")) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["pairs.jsonl", "pairs.parquet"])
+def test_a_pairs_file_keeps_every_column(name):
+    main(["build", "--config=config.yaml", f"--data.pairs={name}", "--output=again.parquet"])
+    old = pq.read_table("pairs.parquet")
+    assert pq.read_table("again.parquet").select(old.column_names).to_pylist() == old.to_pylist()
+
+
+def test_the_cache_serves_every_stage_without_loading_weights(monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelSource, "load", lambda *_, **__: pytest.fail("weights were loaded"))
+        main(["build", "--config=config.yaml", "--output=again.jsonl"])
+        options = ["--model=policy", "--benchmark=arithmetic:6", "--max_new_tokens=12", "--precision=fp32"]
+        main(["evaluate", *options, "--cache_dir=cache", "--output=new.jsonl"])
+    assert tiny.read_jsonl("again.jsonl") == tiny.read_jsonl("pairs.jsonl")
+    main(["compare", "results.jsonl", "new.jsonl"])
+    assert "+0.0" in capsys.readouterr().out
+    references = sorted(Path("cache").glob("reference-*"))
+    main(["fit", "--config=config.yaml"])
+    assert sorted(Path("cache").glob("reference-*")) == references
+
+
+def test_the_built_in_rewards_find_the_scores_that_they_cached():
+    for name, sources in json.loads(Path("reward_sources.json").read_text()).items():
+        kind = getattr(rewards, name)
+        assert [
+            rewards.interface._source(base) for base in kind.__mro__ if base not in rewards.Reward.__mro__
+        ] == sources
