@@ -1,16 +1,9 @@
 # SmolLM2-135M on the built-in arithmetic problems: a few minutes on 2 CPU cores.
 model:
   policy: HuggingFaceTB/SmolLM2-135M-Instruct
-  learning_rate: 1.0e-5
 data:
-  problems: arithmetic:128
-  validation_problems: arithmetic:validation:200
-  reward:
-    class_path: RolloutReward
-    init_args: {rollouts: 2}
-  candidates: 4
+  problems: arithmetic:320
+  validation_problems: arithmetic:validation:150
   max_new_tokens: 96
-  pairs_per_step: 16
 trainer:
-  max_epochs: 2
-  check_val_every_n_epoch: 2
+  check_val_every_n_epoch: 4

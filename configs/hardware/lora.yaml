@@ -1,4 +1,4 @@
 # LoRA, at its own learning rate.
 model:
   lora_rank: 16
-  learning_rate: 1.0e-5
+  learning_rate: null # the recipe's default for LoRA

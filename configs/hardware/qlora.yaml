@@ -1,7 +1,7 @@
 # LoRA on 4-bit weights, which also do the sampling.
 model:
   lora_rank: 16
-  learning_rate: 1.0e-5
+  learning_rate: null # the recipe's default for LoRA
   quantization: 4bit
   activation_checkpointing: true
 data:

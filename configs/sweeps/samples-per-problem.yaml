@@ -5,5 +5,5 @@ method: grid
 metric: {name: val/accuracy, goal: maximize}
 parameters:
   data.samples_per_problem: {values: [1, 2, 4, 8]}
-# Put your own config in place of quickstart. It must set data.validation_problems.
-command: ["${env}", "${interpreter}", -m, "${program}", fit, --config, quickstart, --config, "${args_json}"]
+# Put your own config in place of quickstart-paper. It must set data.validation_problems.
+command: ["${env}", "${interpreter}", -m, "${program}", fit, --config, quickstart-paper, --config, "${args_json}"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import pyarrow as pa
 import torch
@@ -16,14 +16,16 @@ from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.grading import check_gradable
 from cgpo_lightning.log import log
-from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
+from cgpo_lightning.models.source import ModelSource, Placement, Quantization, fastest_dtype
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import Summary, kept_pairs, write_pairs
 from cgpo_lightning.pairs.options import DataOptions
+from cgpo_lightning.pairs.paper import PaperBuild
 from cgpo_lightning.pairs.ready_made import ready_made_drafts
 from cgpo_lightning.pairs.store import PairStore
+from cgpo_lightning.pairs.verified import VerifiedBuild
 from cgpo_lightning.problems.problem import Problem, require_gold
-from cgpo_lightning.run import Run, new_run_name
+from cgpo_lightning.run import Round, Run, new_run_name
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import atomic, check_output, lock_file, produce_once
 from cgpo_lightning.storage.cache import cache_root
@@ -46,6 +48,7 @@ class CGPODataModule(LightningDataModule):
         super().__init__()
         self.source, self.run_dir = ModelSource(str(policy)), run_dir
         self.options = DataOptions(**options)
+        self.round, self._sampled_from = Round(), cast(ModelSource | None, None)
         # Loggers get these with the prefix `data.`, since the module has options of the same names.
         self.save_hyperparameters({"policy": str(policy), **self.options.as_plain_values()}, logger=False)
 
@@ -68,7 +71,9 @@ class CGPODataModule(LightningDataModule):
         check_gradable(problem.gold for problem in problems)
         return problems
 
-    def responder(self, placement: Placement, source: ModelSource | None = None) -> Responder:
+    def responder(
+        self, placement: Placement, source: ModelSource | None = None, quantization: Quantization | None = None
+    ) -> Responder:
         """The policy, or with `source` another model that is prompted as it is."""
         options = self.options
         return Responder(
@@ -77,7 +82,7 @@ class CGPODataModule(LightningDataModule):
             placement,
             slots=options.decode_slots,
             max_length=options.max_length,
-            quantization=None if source else options.quantization,
+            quantization=quantization,
         )
 
     def build(
@@ -91,6 +96,9 @@ class CGPODataModule(LightningDataModule):
         """Write the pairs to a .jsonl or .parquet file, and if asked all sampled responses to a .jsonl file."""
         options, output = self.options, Path(output).expanduser()
         ranks = ranks or self._ranks
+        require(
+            (options.rounds or 1) == 1, f"data.rounds={options.rounds} needs training between the rounds: use `fit`."
+        )
         inputs = options.problems, options.pairs, options.samples, options.validation_problems
         check_output(output, inputs, (".jsonl", ".parquet"))
         if samples_output:
@@ -106,7 +114,9 @@ class CGPODataModule(LightningDataModule):
     def _pairs(self, placement: Placement, ranks: Ranks) -> tuple[Build, Iterator[pa.Table]]:
         ranks.require_shared(cache_root(self.options.cache_dir), "data.cache_dir")
         held_out = {problem.id for problem in self.validation_problems}
-        build = Build(self.options, self.responder(placement), self.seed, held_out, ranks.rank, ranks.size)
+        responder = self.responder(placement, self._sampled_from, self.options.quantization)
+        recipe = VerifiedBuild if self.options.verified else PaperBuild
+        build = recipe(self.options, responder, self.seed, held_out, ranks.rank, ranks.size, self.round)
         drafts = ready_made_drafts(build) if self.options.pairs else build.drafts()
         return build, kept_pairs(drafts, build.summary)
 
@@ -119,7 +129,7 @@ class CGPODataModule(LightningDataModule):
     @property
     def would_sample(self) -> bool:
         """Whether the pairs are still to be made from the policy's stored weights."""
-        return not (self.options.pairs or self.run_dir or "store" in vars(self))
+        return not (self.options.pairs or self.run_dir or self.round.number or "store" in vars(self))
 
     @cached_property
     def run(self) -> Run:
@@ -138,11 +148,17 @@ class CGPODataModule(LightningDataModule):
             with atomic(self.run.pairs) as draft:
                 shutil.copyfile(earlier.pairs, draft)
 
+    def start_round(self, part: Round, model: ModelSource | None = None) -> None:
+        """Turn to another round. `model` samples its pairs, unless the run holds them already."""
+        self.round, self._sampled_from = part, model
+        for name in ("store", "order"):
+            vars(self).pop(name, None)
+
     @cached_property
     def store(self) -> PairStore:
         """The run's pairs. With several ranks, all must ask for them together the first time."""
-        path, ranks = self.run.pairs, self._ranks
-        if self.run_dir:
+        path, ranks = self.run.round_pairs(self.round.number), self._ranks
+        if self.run_dir and not self._sampled_from:
             require(path.exists(), f"{path} is missing. Keep a checkpoint with its run's folder.")
         else:
             dtype = compute_dtype(self.trainer.precision) if self.trainer else fastest_dtype(ranks.device)
@@ -152,14 +168,14 @@ class CGPODataModule(LightningDataModule):
 
     @cached_property
     def order(self) -> StepOrder:
-        return StepOrder(self.store, self.options.pairs_per_step, run_seed(), by_problem=self.options.group_by_problem)
+        return StepOrder(self.store, self._step_size, run_seed(), by_problem=self.options.group_by_problem)
 
     def train_dataloader(self) -> StepLoader:
-        position = self.trainer and (lambda: self.trainer.global_step)
+        position = self.trainer and (lambda: self.trainer.global_step - self.round.first_step)
         return StepLoader(self.order.steps_per_epoch, lambda step: self._step(self.order[step]), position)
 
     def val_dataloader(self) -> StepLoader | list[StepLoader]:
-        size, indices = self.options.pairs_per_step, self.store.validation
+        size, indices = self._step_size, self.store.validation
         if not len(indices) and self.trainer and self.trainer.state.fn == "validate":
             log.info("No pairs are held out (data.validation_fraction=0), so the loss is over all of them.")
             indices = self.store.train
@@ -167,6 +183,10 @@ class CGPODataModule(LightningDataModule):
             return []
         # With no pairs, one empty step still lets Lightning run the validation in which accuracy is measured.
         return StepLoader(max(1, -(-len(indices) // size)), lambda step: self._step(indices[step * size :][:size]))
+
+    @property
+    def _step_size(self) -> int:
+        return self.options.pairs_per_step or 128  # it is settled when a Trainer starts
 
     def _step(self, indices: Any) -> Step:
         return Step.of(self.store, indices, self.options.group_by_problem)

@@ -30,6 +30,15 @@ def best_and_worst(rewards: Sequence[float]) -> tuple[int, int] | None:
     return None if best == worst else (best, worst)
 
 
+def preferred_rollout(right: Sequence[bool]) -> tuple[int, int] | None:
+    """For the verified recipe: the chosen and the rejected candidate, from the verdicts on their greedy rollouts.
+
+    Candidates come most probable first. A greedy rollout involves no chance, so
+    candidates of equal worth give no pair. Nor is there one where the model favours a right candidate already.
+    """
+    return (right.index(True), 0) if True in right and not right[0] else None
+
+
 def step_length(confidences: Sequence[float], threshold: float) -> int:
     """Eq. 3: a branch ends before its first token under the threshold. Its own first token is exempt."""
     return next((i for i, value in enumerate(confidences) if i and value < threshold), len(confidences))

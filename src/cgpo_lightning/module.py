@@ -30,6 +30,10 @@ DEFAULT_EPOCHS = 4
 
 class CGPOModule(LightningModule):
     model: TrainableModel
+    schedule_steps: range
+    """The optimizer steps of the present round, for a schedule to span. Without rounds, all steps."""
+    keeps_best = False
+    """Whether the most accurate step's weights are saved. `cgpo_lightning.fit` turns this on, and exports them."""
     record: dict[str, Any]
     """What the weights were trained with, for the export. A Trainer or a checkpoint sets it."""
 
@@ -43,6 +47,8 @@ class CGPOModule(LightningModule):
         self.save_hyperparameters()  # a subclass's arguments too
         self.save_hyperparameters({"policy": str(policy), **asdict(ModelOptions(**options))})
         self.source = ModelSource(str(policy))
+        self.unset_options = {field.name for field in fields(ModelOptions) if options.get(field.name) is None}
+        """These have the paper's values until the data's recipe is known."""
         self.strict_loading = not self.options.quantization  # quantized weights are read from the source alone
         self._placement = Placement(torch.device("cpu"), torch.float32)
 
@@ -82,13 +88,8 @@ class CGPOModule(LightningModule):
             self.model = TrainableModel(self.source, self.options, placement, ranks, mesh)
 
     def configure_optimizers(self) -> Any:
-        optimizer, total = (
-            optimizers.make_optimizer(self.parameters(), self.options),
-            self.trainer.estimated_stepping_batches,
-        )
-        scheduler = optimizers.make_scheduler(
-            optimizer, lambda step: optimizers.learning_rate(step, int(total), self.options), self.global_step
-        )
+        optimizer = optimizers.make_optimizer(self.parameters(), self.options)
+        scheduler = optimizers.make_scheduler(optimizer, lambda: self.options, self.schedule_steps, self.global_step)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def configure_gradient_clipping(
@@ -99,7 +100,12 @@ class CGPOModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         stock = type(self).configure_model is CGPOModule.configure_model  # else no other run has this reference
-        return [RunFolder(), ReferenceScores(cache=stock), Metrics(), ValidationAccuracy()]
+        return [
+            RunFolder(stock_loss=type(self).loss is CGPOModule.loss),
+            ReferenceScores(cache=stock),
+            Metrics(),
+            ValidationAccuracy(),
+        ]
 
     def setup(self, stage: str) -> None:
         require(
@@ -112,6 +118,7 @@ class CGPOModule(LightningModule):
         """Train for the paper's 4 epochs where the Trainer has no limit, which Lightning would take as 1,000."""
         if trainer and trainer.max_epochs is None and trainer.max_steps == -1:
             trainer.fit_loop.max_epochs = DEFAULT_EPOCHS
+            self.unset_options.add("max_epochs")
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     @classmethod

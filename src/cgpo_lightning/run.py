@@ -4,11 +4,13 @@ import csv
 import json
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from cgpo_lightning.storage.atomic import write_json, write_text
+from cgpo_lightning.storage.atomic import remove, write_json, write_text
 
 LOSS_METRICS = (
     "loss",
@@ -24,7 +26,7 @@ METRIC_COLUMNS = [
     "step",
     "epoch",
     *(f"train/{name}" for name in (*LOSS_METRICS, *_STEP_METRICS)),
-    *(f"val/{name}" for name in (*LOSS_METRICS, "accuracy")),
+    *(f"val/{name}" for name in (*LOSS_METRICS, "accuracy", "response_tokens")),
 ]
 
 
@@ -32,8 +34,32 @@ def new_run_name() -> str:
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
 
 
+def _by_step(paths: Iterable[Path]) -> dict[int, Path]:
+    return dict(sorted((int(number), path) for path in paths if (number := path.stem.removeprefix("step-")).isdigit()))
+
+
 def _inside(name: str) -> Any:
     return property(lambda run: run.folder / name)
+
+
+@dataclass(frozen=True)
+class Round:
+    """A part of a run with its own pairs and its own reference. Steps and epochs count on from round to round."""
+
+    number: int = 0
+    count: int = 1
+    epochs: int = 0
+    """In each round. It is 0 in a run of one round, whose end the Trainer alone knows."""
+    first_step: int = 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.number + 1 == self.count
+
+    def position(self, step: int, steps_per_epoch: int) -> tuple[int, int]:
+        """The epoch, and the place in it, of the step that follows `step` finished ones."""
+        epoch, place = divmod(step - self.first_step, steps_per_epoch)
+        return self.number * self.epochs + epoch, place
 
 
 @dataclass(frozen=True)
@@ -44,9 +70,23 @@ class Run:
     pairs = _inside("pairs.parquet")
     metrics = _inside("metrics.csv")
     checkpoints = _inside("checkpoints")
+    best = _inside("best")
     model = _inside("model")
     outcome = _inside("outcome.json")
     report = _inside("report.html")
+
+    def round_pairs(self, number: int) -> Path:
+        return self.folder / f"pairs-round-{number + 1}.parquet" if number else self.pairs
+
+    def all_pairs(self) -> list[Path]:
+        return list(takewhile(Path.exists, map(self.round_pairs, count())))
+
+    def step_results(self) -> dict[int, Path]:
+        """The results file of each step that was validated, in order."""
+        return _by_step(self.results("before").parent.glob("step-*.jsonl"))
+
+    def best_checkpoints(self) -> dict[int, Path]:
+        return _by_step(self.best.glob("step-*.ckpt"))
 
     def results(self, name: str) -> Path:
         return self.folder / "accuracy" / f"{name}.jsonl"
@@ -56,8 +96,7 @@ class Run:
 
     def saved_checkpoints(self) -> list[Path]:
         """The periodic checkpoints, oldest first."""
-        numbers = (path.stem.removeprefix("step-") for path in self.checkpoints.glob("step-*.ckpt"))
-        return [self.checkpoint(step) for step in sorted(int(number) for number in numbers if number.isdigit())]
+        return list(_by_step(self.checkpoints.glob("step-*.ckpt")).values())
 
     def notes(self) -> dict[str, Any]:
         """What the run chose for itself: budgets, the kernel, its W&B id."""
@@ -70,14 +109,16 @@ class Run:
     def has_steps(self) -> bool:
         return self.metrics.exists() and len(self.metrics.read_text().splitlines()) > 1
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, round_number: int) -> None:
         """Start the metrics, or drop what a stopped run wrote after the checkpoint that it resumes from."""
         lines = self.metrics.read_text().splitlines(keepends=True)[1:] if step and self.metrics.exists() else []
         kept = [line for line in lines if line.endswith("\n") and int(line.partition(",")[0]) <= step]
         write_text(self.metrics, ",".join(METRIC_COLUMNS) + "\n" + "".join(kept))
-        for results in self.results("before").parent.glob("step-*.jsonl"):
-            if int(results.stem.removeprefix("step-")) > step:
-                results.unlink()
+        later = [
+            path for paths in (self.step_results(), self.best_checkpoints()) for n, path in paths.items() if n > step
+        ]
+        for path in (*later, *self.all_pairs()[round_number + 1 :]):
+            remove(path)
 
     def append_metrics(self, row: dict[str, float]) -> None:
         with self.metrics.open("a", newline="") as file:

@@ -21,7 +21,10 @@ def test_fit_makes_a_run_that_stands_alone_and_a_second_beta_generates_nothing(l
     options = fit(llama, "--data.validation_fraction=0.25", "--data.validation_problems=arithmetic:validation:5")
     output = tiny.finish(tiny.start("-m", "cgpo_lightning", *options))
     assert not re.search("warn|deprecat|Seed set|GPU available|torchao", output, re.IGNORECASE), output
-    assert all(part in output for part in ("τ", "cut off", "Next: cgpo evaluate", "Report: ", "before", "95% interval"))
+    assert all(
+        part in output
+        for part in ("τ", "cut off", "No step beat the starting model", "Report: ", "before", "95% interval")
+    )
     [run] = Path("runs").iterdir()
     expected = {"config.yaml", "metrics.csv", "pairs.parquet", "checkpoints", "model", "report.html", "outcome.json"}
     assert expected <= {path.name for path in run.iterdir()}
@@ -53,7 +56,7 @@ def test_validate_without_a_checkpoint_scores_the_starting_model(llama, capsys):
         ("--data.stop_quantile=2", "data.stop_quantile=2"),
         ("--data.temperature=0", "data.temperature=0"),
         ("--data.candidates=many", "data.candidates"),
-        ("--data.reward=null", "RolloutReward .* ASPRML.* LogitsReward"),
+        ("--config=unanswered.yaml", "line 1 has no answer.* no data.reward .*ASPRML.* LogitsReward"),
         ("--data.reward=Rollouts", "Rollouts"),
         ("--data.template=alpacca", "alpacca"),
         ("--data.max_length=5", "No pairs are left .*12 over-long"),
@@ -74,6 +77,8 @@ def test_bad_input_gets_one_clear_line_before_weights_load(llama, capsys, monkey
     tiny.write_jsonl("other.jsonl", [{"text": "a"}])
     tiny.write_jsonl("empty.jsonl", [{"question": "a"}, {"question": " "}])
     tiny.write_jsonl("ids.jsonl", [{"prefix_ids": [1], "chosen_ids": [tiny.VOCABULARY], "rejected_ids": [2]}])
+    tiny.write_jsonl("unanswered.jsonl", [{"question": "a"}])
+    Path("unanswered.yaml").write_text("data: {reward: null, problems: unanswered.jsonl}")
     Path("blank.yaml").touch()
     Path("blank.jsonl").touch()
     Path("typo.yaml").write_text("model: {betta: 1}")

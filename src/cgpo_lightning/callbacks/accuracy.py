@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from cgpo_lightning.callbacks.metrics import record_metrics
+from cgpo_lightning.storage.atomic import remove
 from cgpo_lightning.training import accuracy
 from cgpo_lightning.training.model import TrainableModel
 
@@ -17,28 +18,42 @@ class ValidationAccuracy(Callback):
         data, model = trainer.datamodule, pl_module.model
         if data.validation_problems and not model.ranks.first(data.run.results("before").exists()):
             before = self._measure(trainer, model.at_start(), "before")
-            record_metrics(trainer, {"val/accuracy": before}, step=0, to_loggers=True)
+            record_metrics(trainer, before, step=0, to_loggers=True)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         """Measured here, since WeightAveraging takes its weights out again when the validation ends."""
         if trainer.datamodule.validation_problems and not trainer.sanity_checking:
             name = f"step-{trainer.global_step}" if trainer.state.fn == "fit" else None
-            value = self._measure(trainer, pl_module.model, name)
-            pl_module.log("val/accuracy", value, prog_bar=True, batch_size=1, reduce_fx="max", sync_dist=True)
+            for key, value in self._measure(trainer, pl_module.model, name).items():
+                pl_module.log(key, value, prog_bar=key == "val/accuracy", batch_size=1, reduce_fx="max", sync_dist=True)
+            if name and pl_module.keeps_best:
+                _keep_if_best(trainer, pl_module)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         data, model, name = trainer.datamodule, pl_module.model, f"step-{trainer.global_step}"
-        if not data.validation_problems:
+        if not data.validation_problems or not (data.round.is_last or trainer.should_stop):
             return
         stale = not data.run.results(name).exists() or self._measured not in (None, model.checksums())
         if model.ranks.any(stale):
-            record_metrics(trainer, {"val/accuracy": self._measure(trainer, model, name)}, to_loggers=True)
+            record_metrics(trainer, self._measure(trainer, model, name), to_loggers=True)
         if trainer.is_global_zero:
-            accuracy.conclude(data.run, data.run.results(name))
+            accuracy.conclude(data.run, data.run.results(name), trainer.global_step)
 
-    def _measure(self, trainer: Any, model: TrainableModel, name: str | None) -> float:
+    def _measure(self, trainer: Any, model: TrainableModel, name: str | None) -> dict[str, float]:
         data, self._measured = trainer.datamodule, model.checksums()
         model.zero_grad()  # the last step's gradients would take the memory that decoding needs
         responder, output = data.responder(model.placement), data.run.results(name) if name else None
         problems, limit = data.validation_problems, data.options.max_new_tokens
         return accuracy.measure(responder, problems, limit, model.ranks, output, model)
+
+
+def _keep_if_best(trainer: Any, module: Any) -> None:
+    """The weights of the run's very last step need no copy, since they are still there at its end."""
+    data, step = trainer.datamodule, trainer.global_step
+    if module.model.ranks.first(trainer.is_global_zero and accuracy.most_accurate_step(data.run) == step):
+        earlier = data.run.best_checkpoints()
+        if not (data.round.is_last and step == module.schedule_steps.stop):
+            trainer.save_checkpoint(data.run.best / data.run.checkpoint(step).name, weights_only=True)
+        # A run that resumes from before this step still needs the one that was best then.
+        for number in list(earlier)[:-1] if trainer.is_global_zero else ():
+            remove(earlier[number])

@@ -16,7 +16,8 @@ def record_metrics(trainer: Any, metrics: dict[str, float], step: int | None = N
     """Add a row to metrics.csv. `to_loggers` is for hooks in which the module's `log` is not allowed."""
     data, step = trainer.datamodule, trainer.global_step if step is None else step
     if trainer.is_global_zero:
-        data.run.append_metrics({"step": step, "epoch": max(0, step - 1) // data.order.steps_per_epoch, **metrics})
+        epoch, _ = data.round.position(max(0, step - 1), data.order.steps_per_epoch)
+        data.run.append_metrics({"step": step, "epoch": epoch, **metrics})
     for logger in trainer.loggers if to_loggers else ():
         logger.log_metrics(metrics, step)
 

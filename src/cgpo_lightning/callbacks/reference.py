@@ -31,7 +31,7 @@ class ReferenceScores(Callback):
         elif model.ranks.any(data.store.reference is None):
             data.store.reference = self._scores(data.store, model, data.options)
             if model.ranks.rank == 0:
-                data.store.save(data.run.pairs)
+                data.store.save(data.run.round_pairs(data.round.number))
 
     # Lightning's Tuner saves a checkpoint and then trains, before any other callback's `on_fit_start`.
     on_fit_start = on_validation_start = on_save_checkpoint = score  # type: ignore[assignment]

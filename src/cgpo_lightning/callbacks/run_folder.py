@@ -5,18 +5,32 @@ from typing import Any
 
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 
+from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
 from cgpo_lightning.training.checkpoint_io import FolderCheckpointIO
 from cgpo_lightning.training.checks import check_setup
+from cgpo_lightning.training.defaults import settle_defaults
 from cgpo_lightning.training.record import run_record
 
 
 class RunFolder(Callback):
+    def __init__(self, *, stock_loss: bool) -> None:
+        self.stock_loss = stock_loss
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         data = trainer.datamodule
         check_setup(trainer, pl_module, data)
-        summary = data.store.summary  # this builds the pairs, before the weights for training are loaded
-        log.info("%s\nRun folder: %s", summary, data.run.folder)
+        settle_defaults(trainer, pl_module, data, rounds=False)
+        store, part = data.store, data.round  # this builds the pairs, before the weights for training are loaded
+        log.info("%s\nRun folder: %s", store.summary, data.run.folder)
+        require(
+            store.all_compared or pl_module.options.nll_weight or not self.stock_loss,
+            "Some prefixes lack a chosen or a rejected branch, and the preference loss would ignore them. Set "
+            "model.nll_weight, such as 1, to train on their chosen branches.",
+        )
+        epochs = part.epochs or trainer.max_epochs or -1
+        steps = min((n for n in (trainer.max_steps, epochs * data.order.steps_per_epoch) if n > 0), default=1)
+        pl_module.schedule_steps = range(part.first_step, part.first_step + steps)
         trainer.strategy.checkpoint_io = FolderCheckpointIO(trainer)
         trainer.validate_loop.inference_mode = False  # FSDP cannot gather into inference tensors
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # which is how dropout is off
@@ -32,9 +46,9 @@ class RunFolder(Callback):
         step = pl_module.record["step"] if trainer.ckpt_path else trainer.global_step  # the loops are not yet restored
         pl_module.record = run_record(trainer) | {"step": step}
         if trainer.is_global_zero:
-            data.run.rewind(step)
+            data.run.rewind(step, data.round.number)
             if pl_module.options.reference == "resident":  # else the split is written with the reference's scores
-                data.store.save(data.run.pairs)
+                data.store.save(data.run.round_pairs(data.round.number))
             budget = model.token_budget(by_problem=data.options.group_by_problem)
             options = {"model.policy": pl_module.source.name} | pl_module.record["options"]
             data.run.note(token_budget=budget, attention=model.kernel, ranks=model.ranks.size, options=options)

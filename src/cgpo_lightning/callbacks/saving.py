@@ -36,11 +36,12 @@ class RunCheckpoint(Checkpoint):
             for number in (signal.SIGTERM, signal.SIGUSR1):
                 signal.signal(number, lambda received, _: setattr(self, "_signal", received))
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         ranks, step = Ranks.of(trainer), trainer.global_step
         stop = ranks.any(bool(self._signal))
         overdue = ranks.any(time.monotonic() - self._saved_at > 60 * self.every_minutes)
-        if stop or overdue or step % (self.every_n_steps or trainer.num_training_batches) == 0:
+        _, place = trainer.datamodule.round.position(step, trainer.num_training_batches)
+        if stop or overdue or (step % self.every_n_steps if self.every_n_steps else place) == 0:
             self._save(trainer)
         if stop:
             log.warning("Stopped at step %d, which is saved. The same command with --ckpt_path=last goes on.", step)

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
@@ -26,7 +27,7 @@ class WandbOptions:
 class Tracking(Callback):
     """Joins the trainer once the run's folder is known, since that folder keeps the id that a resumed run reuses."""
 
-    def __init__(self, options: WandbOptions, config: dict[str, Any]) -> None:
+    def __init__(self, options: WandbOptions, config: Callable[[], dict[str, Any]]) -> None:
         require_package("wandb", extra="wandb", purpose="wandb.project")
         self.options, self.config = options, config
         self.logger: WandbLogger | None = None
@@ -34,6 +35,8 @@ class Tracking(Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         from wandb.errors import Error
 
+        if self.logger:  # a later round
+            return
         run, summary = trainer.datamodule.run, trainer.datamodule.store.summary
         run_id = run.notes().get("wandb_id") or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         name = self.options.name or run.folder.name
@@ -42,13 +45,13 @@ class Tracking(Callback):
         if trainer.is_global_zero:
             run.note(wandb_id=run_id)
             try:
-                self.logger.log_hyperparams(self.config)
+                self.logger.log_hyperparams(self.config())
             except Error as error:
                 raise CGPOError(
                     f"W&B: {first_line(error)} The pairs are cached. WANDB_MODE=offline needs no account."
                 ) from None
             self.logger.experiment.summary["pairs"] = asdict(summary)
-            rows = [[row[column] for column in _SAMPLE_COLUMNS] for row in islice(read_rows(run.pairs), 50)]
+            rows = [[row[column] or "" for column in _SAMPLE_COLUMNS] for row in islice(read_rows(run.pairs), 50)]
             self.logger.log_table("sample_pairs", columns=_SAMPLE_COLUMNS, data=rows)
 
     def finish(self, outcome: dict[str, Any] | None) -> None:

@@ -26,7 +26,7 @@ from cgpo_lightning.datamodule import CGPODataModule
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.log import log
 from cgpo_lightning.models.source import fastest_dtype
-from cgpo_lightning.module import DEFAULT_EPOCHS, CGPOModule
+from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.storage.atomic import write_text
 from cgpo_lightning.training.ranks import Ranks
 from cgpo_lightning.training.strategy import TIMEOUT, CGPOStrategy, compute_dtype
@@ -114,8 +114,6 @@ class Command(LightningCLI):
             on_gpu = config.trainer.accelerator in ("cuda", "gpu") and torch.cuda.is_available()
             native = fastest_dtype(torch.device("cuda" if on_gpu else "cpu")) == torch.bfloat16
             config.trainer.precision = "bf16-mixed" if native else "32-true"
-        if config.trainer.max_epochs is None and config.trainer.max_steps == -1:
-            config.trainer.max_epochs = DEFAULT_EPOCHS
         self.dtype = compute_dtype(config.trainer.precision)
 
     @property
@@ -123,6 +121,11 @@ class Command(LightningCLI):
         """The whole config, which `fit --config` can run again."""
         config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
         config["data"].get("init_args", config["data"]).pop("run_dir", None)
+        for section, settled in (("model", self.model.hparams), ("data", self.datamodule.hparams)):
+            options = config[section].get("init_args", config[section])
+            options |= {name: settled[name] for name, value in options.items() if value is None and name in settled}
+        if self.trainer and self.trainer.max_steps == -1:
+            config["trainer"]["max_epochs"] = self.datamodule.round.epochs or self.trainer.max_epochs
         return {key: value for key, value in config.items() if key not in ("ckpt_path", "output", "samples_output")}
 
     def instantiate_trainer(self, **_: Any) -> Any:
@@ -139,7 +142,7 @@ class Command(LightningCLI):
         ):
             callbacks.append(TQDMProgressBar())
         if self.verb == "fit" and (config.wandb.project or os.environ.get("WANDB_SWEEP_ID")):
-            self.tracking = Tracking(self.config_init.wandb, self.resolved)
+            self.tracking = Tracking(self.config_init.wandb, lambda: self.resolved)
             callbacks.append(self.tracking)
         strategy = CGPOStrategy() if settings["strategy"] == "fsdp" else settings["strategy"]
         try:
@@ -169,17 +172,15 @@ class Command(LightningCLI):
         log.info("%s\nWrote %s\nNext: cgpo report %s", summary, config.output, shlex.quote(config.output))
 
     def fit(self) -> None:
-        result, options = (
-            pipeline.fit(self.model, self.datamodule, self.trainer, self.config.ckpt_path),
-            self.datamodule.options,
-        )
+        result = pipeline.fit(self.model, self.datamodule, self.trainer, self.config.ckpt_path)
         if not self.trainer.is_global_zero:
             return
         if self.tracking:
             self.tracking.finish(result.outcome)
+        options = self.datamodule.options
         words = ["--model", str(result.run.model), "--benchmark", options.validation_problems or "gsm8k"]
-        print(
-            f"Next: cgpo evaluate {shlex.join(words)} --output results.jsonl --max_new_tokens {options.max_new_tokens}"
-        )
+        words += ["--output", "results.jsonl", "--max_new_tokens", str(options.max_new_tokens)]
+        if not result.outcome or result.outcome["beats_start"]:
+            print(f"Next: cgpo evaluate {shlex.join(words)}")
         if result.outcome:
             print(f"\n{result.outcome['text']}")

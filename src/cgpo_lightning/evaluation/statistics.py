@@ -63,10 +63,12 @@ class Outcome:
     before: Accuracy
     after: Accuracy
     difference: Difference
+    note: str = ""
 
     def __str__(self) -> str:
         text = f"Accuracy on {self.after.problems:,} validation problems\n"
         text += f"  before  {self.before}\n  after   {self.after}\n  change  {self.difference}"
+        text += f"\n{self.note}" if self.note else ""
         if self.difference.significantly_worse:
             text += (
                 "\nThis model is significantly WORSE than the one it started from. Lower model.learning_rate, raise "
@@ -102,6 +104,17 @@ def difference(base: Outcomes, other: Outcomes) -> Difference:
     tail = betainc(max(gains, losses), min(gains, losses) + 1, 0.5) if gains or losses else 1.0
     low, high = _lower_difference(gains, losses, ties), -_lower_difference(losses, gains, ties)
     return Difference(float(changes.mean()), low, high, min(1.0, 2 * float(tail)))
+
+
+def best_by_cross_validation(candidates: Sequence[Outcomes], folds: int = 10) -> Outcomes:
+    """Each problem's verdicts from the candidate that is best on the other folds, the last one on a tie.
+
+    The best of several candidates scores too well on the problems that chose it. These verdicts do not.
+    """
+    scores, problems = np.array([_scores(candidate) for candidate in candidates[::-1]]), sorted(candidates[0])
+    fold_of = np.arange(len(problems)) % folds
+    best = [candidates[::-1][scores[:, fold_of != fold].sum(1).argmax()] for fold in range(folds)]
+    return {problem: best[fold][problem] for problem, fold in zip(problems, fold_of, strict=True)}
 
 
 def _scores(outcomes: Outcomes) -> np.ndarray:

@@ -54,6 +54,12 @@ def find_answer(text: str) -> Answer:
     return _stated(text, prose=text)
 
 
+def marks_an_answer(text: str) -> bool:
+    """Whether the text boxes or announces its answer, and does not end inside it."""
+    markers = list(_MARKER.finditer(text))
+    return bool(_last_box(text) or (markers and _SENTENCE_END.search(text[markers[-1].end() :].lstrip("* \t\n") + " ")))
+
+
 @lru_cache(maxsize=4096)
 def read_gold_answer(text: str) -> Answer:
     """A gold answer is a worked solution that marks its answer, or else the answer and nothing more."""

@@ -4,13 +4,15 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Self
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.grading.answers import find_answer, quick_verdict, read_gold_answer
+from cgpo_lightning.grading.answers import find_answer, marks_an_answer, quick_verdict, read_gold_answer
 from cgpo_lightning.grading.code import is_code, passes_tests
 from cgpo_lightning.grading.sandbox import check_sandbox
 from cgpo_lightning.grading.symbolic import SymbolicChecker
+from cgpo_lightning.storage.cache import digest
 
 Gold = Mapping[str, str]
 """What a response is graded against: `answer`, or LeetCodeDataset's or LiveCodeBench's test columns."""
@@ -29,6 +31,16 @@ def after_thinking(response: str) -> str:
     """The part of a response that may hold its answer: nothing, if it never stopped thinking."""
     text = _SPECIAL_TOKEN.sub("", response.rpartition("</think>")[2])
     return "" if "<think>" in text else text.replace("\r\n", "\n").strip()
+
+
+def can_be_right(response: str, gold: Gold, *, cut_off: bool) -> bool:
+    """A maths response that was cut off must mark its answer. Its last number alone is only part of the working."""
+    return not cut_off or is_code(gold) or marks_an_answer(response.rpartition("</think>")[2])
+
+
+def grader_identity() -> str:
+    """For the keys of cached verdicts, which must not outlive a change to the rules."""
+    return digest([path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))])
 
 
 class Grader:

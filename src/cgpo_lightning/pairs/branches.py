@@ -54,7 +54,7 @@ def grow_branches(
         if "dropped" not in row:
             row["prefix_ids"] = fork.prompt_ids if full else fork.prompt_ids + fork.response_ids
             row |= {f"{side}_ids": fork.response_ids + row[f"{side}_ids"] for side in SIDES if full}
-            row |= _description(fork, row["response_ids"]) | pair_text(row, responder) | {"threshold": threshold}
+            row |= fork_columns(fork, row["response_ids"]) | pair_text(row, responder) | {"threshold": threshold}
     return pa.Table.from_pylist(rows, DRAFT_SCHEMA)
 
 
@@ -64,7 +64,8 @@ def pair_text(row: dict[str, Any], responder: Responder) -> dict[str, str]:
     return {"prompt": responder.text(row["prefix_ids"]), **branches}
 
 
-def _description(fork: Fork, response_ids: list[int]) -> dict[str, Any]:
+def fork_columns(fork: Fork, response_ids: list[int]) -> dict[str, Any]:
+    """What the report shows of a fork."""
     return {
         "problem_id": fork.problem.id,
         "question": fork.problem.question,

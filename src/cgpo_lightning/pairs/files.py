@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -33,6 +33,27 @@ class Summary:
     computed: dict[str, int] = field(default_factory=dict)
     """For each stage, the rows that this process computed and did not find in the cache."""
     decode_slots: int | None = None
+    generated_tokens: int | None = None
+    """By all stages, also those that were found in the cache."""
+    rollouts: int = 0
+    cut_off_rollouts: int = 0
+    solved: dict[str, int] = field(default_factory=dict)
+    """How many problems were solved always, sometimes and never, over all their graded responses."""
+
+    def count_solved(self, verdicts: Iterable[Sequence[float]]) -> None:
+        kinds = Counter("always" if min(v) == 1 else "sometimes" if max(v) else "never" for v in verdicts)
+        self.solved = {kind: kinds[kind] for kind in ("always", "sometimes", "never")}
+
+    @property
+    def advice(self) -> str:
+        """What to do where the problems leave this model little to learn from."""
+        if self.solved.get("never", 0) > 0.9 * sum(self.solved.values()):
+            return (
+                "Few problems were solved. Add easier ones, or raise data.samples_per_problem or data.max_new_tokens."
+            )
+        if self.solved.get("always", 0) > 0.9 * sum(self.solved.values()):
+            return "Nearly every problem is solved already. Add harder ones."
+        return ""
 
     def drop(self, cause: str, count: int = 1) -> None:
         if count:
@@ -48,10 +69,18 @@ class Summary:
             lines["τ"] = f"{self.threshold:.4g}, the {self.stop_quantile} quantile of confidence"
         if self.responses is not None:
             lines["cut off"] = f"{self.cut_off:,} of {self.responses:,} responses reached the length limit"
+        if self.rollouts:
+            lines["cut off"] += f", and {self.cut_off_rollouts:,} of {self.rollouts:,} rollouts"
+        if self.solved:
+            lines["solved"] = ", ".join(f"{count:,} {kind}" for kind, count in self.solved.items())
+        if self.generated_tokens:
+            lines["tokens"] = f"{self.generated_tokens:,} were generated for these pairs"
         lines["mean tokens"] = ", ".join(f"{part} {length:.1f}" for part, length in self.mean_lengths.items())
         if self.computed:
             made = ", ".join(f"{count:,} {stage}" for stage, count in self.computed.items() if count)
             lines["generated"] = made or "nothing: every stage was in the cache"
+        if self.advice:
+            lines["advice"] = self.advice
         return "Pairs\n" + "\n".join(f"  {name:<12} {text}" for name, text in lines.items())
 
 
@@ -80,8 +109,12 @@ def kept_pairs(drafts: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Tabl
 def require_pairs(count: int, summary: Summary) -> None:
     require(
         count,
-        f"No pairs are left (dropped: {summary.causes}). If the rewards were equal, use more problems or rollouts, or "
-        "problems that the model sometimes solves; if rows were over-long, shorten them or raise data.max_length.",
+        f"No pairs are left (dropped: {summary.causes}). "
+        + (
+            summary.advice
+            or "If the rewards were equal, use more problems or rollouts, or problems that the model sometimes solves; "
+            "if rows were over-long, shorten them or raise data.max_length."
+        ),
     )
 
 

@@ -1,7 +1,8 @@
-"""The second stage: where each response is forked, the candidate tokens there, and a reward for each of them."""
+"""Where responses are forked, and the candidate tokens there."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Container
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,13 +10,20 @@ import torch
 
 from cgpo_lightning import method
 from cgpo_lightning.errors import require
+from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.samples import teacher_force
-from cgpo_lightning.rewards import Fork, Reward
+from cgpo_lightning.rewards import Fork
 from cgpo_lightning.sampling.draw import softmax, top_tokens
 from cgpo_lightning.sampling.responder import Responder
-from cgpo_lightning.storage.shards import Advance
+from cgpo_lightning.storage.cache import digest
+from cgpo_lightning.storage.shards import Advance, Stage
 
-_FORKS_PER_CALL = 256
+
+class Place(NamedTuple):
+    response: int
+    position: int
+    number: int
+    """Among the forks of its response."""
 
 
 def fork_positions(rule: method.ForkRule | None, confidences: list[float], where: str) -> list[int]:
@@ -38,18 +46,73 @@ def find_candidates(responder: Responder, prefixes: list[list[int]], temperature
     return pa.table({"candidate_ids": ids, "candidate_probabilities": probabilities})
 
 
-def score_forks(forks: Sequence[Fork], reward: Reward, advance: Advance) -> pa.Table:
-    name, rewards = type(reward).__name__, []
-    for start in range(0, len(forks), _FORKS_PER_CALL):
-        batch = forks[start : start + _FORKS_PER_CALL]
-        scored = list(reward.score(batch))
-        require(len(scored) == len(batch), f"{name}.score gave {len(scored)} results for {len(batch)} forks.")
-        for fork, scores in zip(batch, scored, strict=True):
-            values = None if scores is None else [float(score) for score in scores]
-            require(
-                values is None or (len(values) == len(fork.candidate_ids) and all(map(math.isfinite, values))),
-                f"{fork.problem.where}: {name} gave {values}. It must give one finite score for each candidate.",
+class Forks:
+    def __init__(self, build: Build, responses: Container[int]) -> None:
+        """The forks that the rule picks in these of a build's responses."""
+        self.build, self.places, self._stored = build, list[Place](), True
+        sampled = (values for table in build.samples.tables(["confidences"]) for values in table[0].to_pylist())
+        for index, (prompt, confidences) in enumerate(zip(build.prompts, sampled, strict=True)):
+            if index in responses:
+                positions = fork_positions(build.options.fork_rule, confidences, prompt.problem.where)
+                self.places += [Place(index, position, n) for n, position in enumerate(positions)]
+                self._stored &= positions == [np.argmin(confidences)]  # where the samples have their top tokens
+                build.summary.drop("with no place to fork", not positions)
+
+    @cached_property
+    def key(self) -> tuple[str, str]:
+        """Names the forks and their candidates by content. Asking for it finds the candidates."""
+        build, everywhere = self.build, len(self.places) == len(self.build.prompts)
+        content = build.content(build.samples, ["ids", "candidate_ids"])
+        if self._stored:
+            return build.samples.folder.name, content if everywhere else digest(content, self.places)
+        return self._found.folder.name, build.content(self._found, ["candidate_ids"])
+
+    def read(self, span: range, count: int) -> list[Fork]:
+        """With `count` candidates each."""
+        build, forks, names = self.build, [], ["candidate_ids", "candidate_probabilities"]
+        table = self.samples(span, names) if self._stored else self._found.read(span, names)
+        for (place, ids), columns in zip(self._starts(span), table.to_pylist(), strict=True):
+            prompt = build.prompts[place.response]
+            limit = build.responder.response_limit(len(prompt.ids), build.options.max_new_tokens)
+            forks.append(
+                Fork(
+                    problem=prompt.problem,
+                    prompt_ids=prompt.ids.tolist(),
+                    response_ids=ids,
+                    **{name: values[:count] for name, values in columns.items()},
+                    responder=build.responder,
+                    temperature=build.options.temperature,
+                    tokens_left=limit - len(ids) - 1,
+                    seed=prompt.seed(build.seed, f"fork {place.number}" if place.number else "fork"),
+                )
             )
-            rewards.append(values)
-        advance(len(batch))
-    return pa.table({"rewards": pa.array(rewards, pa.list_(pa.float64()))})
+        return forks
+
+    def samples(self, span: range, columns: list[str]) -> pa.Table:
+        """The row of the samples stage that each fork is in."""
+        return self.build.samples.take([self.places[index].response for index in span], columns)
+
+    def responses(self, span: range) -> list[dict[str, Any]]:
+        """The columns of a pairs file that describe each fork's whole response."""
+        table = self.samples(span, ["ids", "confidences"]).rename_columns(["response_ids", "confidences"])
+        return table.append_column(
+            "sample", [[self.build.prompts[self.places[i].response].sample for i in span]]
+        ).to_pylist()
+
+    def _starts(self, span: range) -> list[tuple[Place, list[int]]]:
+        """Each fork's place, and its response up to there."""
+        responses = self.samples(span, ["ids"])[0].to_pylist()
+        return [(self.places[i], ids[: self.places[i].position]) for i, ids in zip(span, responses, strict=True)]
+
+    @cached_property
+    def _found(self) -> Stage:
+        build = self.build
+
+        def find(span: range, advance: Advance) -> pa.Table:
+            prefixes = [[*build.prompts[place.response].ids, *ids] for place, ids in self._starts(span)]
+            table = find_candidates(build.responder, prefixes, build.options.temperature, build.stored_candidates)
+            advance(len(span))
+            return table
+
+        key = build.samples.folder.name, build.content(build.samples, ["ids"]), digest(self.places)
+        return build.run(build.stage("candidates", key, len(self.places)), find)

@@ -13,6 +13,8 @@ from cgpo_lightning.rewards import Reward
 from cgpo_lightning.storage.tables import InMemory
 
 MAX_SAMPLES_PER_PROBLEM = 4096
+AUTO: Any = None
+"""The default of an option whose value depends on the recipe."""
 
 
 @dataclass(kw_only=True)
@@ -31,17 +33,22 @@ class DataOptions:
     """chat, chat-boxed, alpaca, deepseek-math, qwen2-boxed, or text that holds {question}. By default, the template
     that an export was trained with, or else the tokenizer's chat template."""
     reward: Reward | None = None
-    """What ranks the candidates at a fork: a class name or class_path, with init_args."""
+    """What ranks the candidates at a fork, for the paper's method: a class name or class_path, with init_args. With no
+    reward, the problems' answers are used by the verified recipe, which trains on the responses that are right."""
+    rounds: int = AUTO
+    """Divide the samples into this many rounds, each made by the model that the round before trained. By default 1
+    with a reward, and else up to 4."""
     samples_per_problem: int = 1
     """Responses sampled for each problem. Each gives at most one pair for each fork."""
-    temperature: float = 0.7
-    """For sampling and for confidences. The paper states none; 0.7 is this project's choice."""
+    temperature: float = AUTO
+    """For sampling and for confidences. By default 0.7 with a reward (the paper states none), and else 0.3."""
     max_new_tokens: int = 1024
     """The longest response, with its branch."""
     max_length: int | None = None
     """The longest prompt plus response. By default, the model's context. Over-long rows are left out and counted."""
-    candidates: int = 8
-    """The most probable tokens that are scored at each fork."""
+    candidates: int = AUTO
+    """The most probable tokens that are tried at each fork. By default 8 with a reward, and else 2.
+    With no reward, 0 makes no forks."""
     fork_rule: ForkRule | None = None
     """A function from a response's confidences to the position, or positions, to fork at. By default, the least
     confident token."""
@@ -52,8 +59,8 @@ class DataOptions:
     pairs again by the policy's confidence."""
     seed: int | None = None
     """For building and for the validation split. By default the run's; set it to let training seeds share pairs."""
-    pairs_per_step: int = 128
-    """Pairs in an optimizer step, over all devices."""
+    pairs_per_step: int = AUTO
+    """Pairs in an optimizer step, over all devices. By default 128, or from 8 up for the verified recipe."""
     group_by_problem: bool = False
     """Shuffle problems and not pairs, so that a problem's samples meet in one step and share their prompt."""
     validation_fraction: float = 0.0
@@ -75,8 +82,11 @@ class DataOptions:
         for name in ("problems", "pairs", "samples", "validation_problems", "cache_dir"):
             if not isinstance(value := getattr(self, name), str | None):
                 setattr(self, name, str(value) if isinstance(value, Path) else InMemory.of(value, f"data.{name}"))
+        self.temperature = (0.3 if self.verified else 0.7) if self.temperature is None else self.temperature
+        self.candidates = (2 if self.verified else 8) if self.candidates is None else self.candidates
         require(self.fork_rule is None or callable(self.fork_rule), "data.fork_rule must be a function.")
         for name in (
+            "rounds",
             "samples_per_problem",
             "max_new_tokens",
             "max_length",
@@ -90,7 +100,17 @@ class DataOptions:
             self.samples_per_problem <= MAX_SAMPLES_PER_PROBLEM,
             f"data.samples_per_problem={self.samples_per_problem} is over the limit of {MAX_SAMPLES_PER_PROBLEM}.",
         )
-        require(self.candidates >= 2, f"data.candidates={self.candidates} leaves no token to reject; use 2 or more.")
+        least = 0 if self.verified else 2
+        require(
+            self.candidates >= least, f"data.candidates={self.candidates} leaves no token to reject; use 2 or more."
+        )
+        require(
+            self.candidates or not self.fork_rule, "data.fork_rule has no effect with data.candidates=0. Unset one."
+        )
+        require(
+            self.rounds in (None, 1) or not (self.pairs or self.samples),
+            f"data.rounds={self.rounds} samples anew in each round, so it cannot take data.pairs or data.samples.",
+        )
         require(0 < self.temperature < math.inf, f"data.temperature={self.temperature} must be above 0, such as 0.7.")
         for name, example in (("stop_quantile", 0.02), ("validation_fraction", 0.1)):
             value = getattr(self, name)
@@ -104,6 +124,11 @@ class DataOptions:
             self.reward is None or isinstance(self.reward, Reward),
             f"data.reward={self.reward!r} is not a reward. Pass an instance, such as RolloutReward().",
         )
+
+    @property
+    def verified(self) -> bool:
+        """Whether the verified recipe builds the pairs."""
+        return not (self.reward or self.pairs)
 
     def as_plain_values(self) -> dict[str, Any]:
         """For loggers and checkpoints, which take no objects."""

@@ -11,6 +11,7 @@ from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.pairs.files import Summary, require_pairs
 from cgpo_lightning.pairs.options import DataOptions
 from cgpo_lightning.problems.problem import Problem, problem_id, read_problem, read_problems, read_question
+from cgpo_lightning.run import Round
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
 from cgpo_lightning.storage.tables import Row, read_rows
@@ -31,7 +32,10 @@ class Prompt:
         return derive_seed(data_seed, self.problem.id, self.occurrence, self.sample, *purpose)
 
 
-def read_prompts(options: DataOptions, responder: Responder, summary: Summary, held_out: Set[str]) -> list[Prompt]:
+def read_prompts(
+    options: DataOptions, responder: Responder, summary: Summary, held_out: Set[str], part: Round
+) -> list[Prompt]:
+    """The samples of one round. A problem's samples go to different rounds, and so do neighbouring problems."""
     require(
         options.problems or options.samples, "Set data.problems (a file, a hub data set or arithmetic) or data.pairs."
     )
@@ -40,9 +44,11 @@ def read_prompts(options: DataOptions, responder: Responder, summary: Summary, h
     )
     rows = _given(options, responder, problems) if options.samples else _wanted(options, responder, problems)
     prompts, seen = [], Counter[str]()
-    for problem, ids, response in rows:
+    for index, (problem, ids, response) in enumerate(rows):
         occurrence, sample = divmod(seen[key := problem.id], options.samples_per_problem)
         seen[key] += 1
+        if (index // options.samples_per_problem + sample) % part.count != part.number:
+            continue
         if key in held_out:
             summary.drop(HELD_OUT)
         elif len(ids) + (1 if response is None else len(response)) > responder.max_length:
@@ -52,6 +58,7 @@ def read_prompts(options: DataOptions, responder: Responder, summary: Summary, h
         else:
             prompts.append(Prompt(problem, ids, occurrence, sample, response))
     require(seen, f"{options.samples} has no rows. It needs at least one question with its response.")
+    require(seen.total() >= part.count, f"data.rounds={part.count} is more than there are samples. Lower it.")
     require_pairs(len(prompts), summary)
     return prompts
 

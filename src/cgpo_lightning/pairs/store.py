@@ -56,6 +56,9 @@ class PairStore:
         content.update(
             self._offsets.tobytes() + (b"" if self.only_pairs else self._firsts.tobytes() + self._labels.tobytes())
         )
+        chosen = np.add.reduceat(self._labels, self._firsts[:-1], dtype=int)
+        self.all_compared = bool(((chosen > 0) & (chosen < self.branch_counts)).all())
+        """Whether every prefix has both a chosen and a rejected branch."""
         self.digest = content.hexdigest()[:32]
         with pq.ParquetFile(path, pre_buffer=False) as file:
             self.summary, self.reference = read_summary(file), self._read_reference(file)

@@ -65,9 +65,9 @@ def read_summary(path: Path) -> dict[str, Any]:
         raise CGPOError(f"{path}: its `cgpo` metadata is not a JSON summary. {_REMEDY}") from None
 
 
-def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    """Every batch has all of COLUMNS, null where absent; `pair`, the row's number from 1; and `built`."""
-    count = 0
+def read_batches(path: Path, earlier: int = 0) -> Iterator[pa.RecordBatch]:
+    """Every batch has all of COLUMNS, null where absent; `pair`, its number after `earlier` rows; and `built`."""
+    count = earlier
     for columns in (_parquet_columns if _is_parquet(path) else _built_columns if _is_built(path) else _row_columns)(
         path
     ):
@@ -78,7 +78,7 @@ def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
         _check(batch, path)
         count += size
         yield batch
-    require(count, f"{path} holds no pairs. Give a run folder, or a file that `cgpo build` wrote.")
+    require(count > earlier, f"{path} holds no pairs. Give a run folder, or a file that `cgpo build` wrote.")
 
 
 def _is_parquet(path: Path) -> bool:

@@ -66,6 +66,6 @@ def _read_outcome(path: Path) -> Outcome:
             {key: value + 0 for key, value in record[name].items()}  # adding 0 refuses what is no number
             for name in ("before", "after", "difference")
         )
-        return Outcome(Accuracy(**before), Accuracy(**after), Difference(**difference))
+        return Outcome(Accuracy(**before), Accuracy(**after), Difference(**difference), record.get("note", ""))
     except (OSError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise CGPOError(f"{path} is not as `fit` wrote it ({first_line(error)}). Move it away.") from None

@@ -25,6 +25,7 @@ MAIN_CURVES = [
 ]
 MORE_CURVES = [
     ("Validation accuracy", "accuracy", _SPLITS),
+    ("Tokens in a validation response", "response_tokens", _SPLITS),
     ("Reward margin", "margin", _SPLITS),
     ("Branch log-probability", "logprob", _SIDES),
     ("Gradient norm", "grad_norm", _SPLITS),

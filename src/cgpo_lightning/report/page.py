@@ -1,5 +1,6 @@
 """The `report` verb: one pass over the pairs, and one self-contained page."""
 
+from collections import Counter
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -50,9 +51,13 @@ def _default_output(path: Path) -> Path:
 
 def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
     run = read_run(Run(source)) if source.is_dir() else RunContents()
+    files = Run(source).all_pairs() if source.is_dir() else [pairs]
     summary = read_summary(pairs)
+    for later in map(read_summary, files[1:]):
+        summary |= {name: summary[name] + later[name] for name in ("responses", "cut_off")}
+        summary["dropped"] = dict(Counter(summary["dropped"]) + Counter(later["dropped"]))
     stats, sample = PairStatistics(), Sample()
-    for batch in read_batches(pairs):
+    for batch in (batch for file in files for batch in read_batches(file, stats.pairs)):
         stats.add(batch)
         sample.add(batch)
         if errors:

@@ -19,7 +19,6 @@ _SAME_SCORES = {
     "b70d72c51703671112da94f1b2e254ae": "2432ca8c1264318ad5b5115110ba0b65",  # classifier.py
     "5efcb6c064db6edc6c96e11de73bf946": "acd8c8f71706480f927198c11b8cba6c",  # model.py
     "af02dc65ed0a46ad35b9286133417b7f": "fb61e2de339adaa2558096cd2f5fceac",  # qwen_prm.py
-    "0447b938c1890f63bd97ef2f37eac7f1": "4cfddec9af5f669bf7d8c099459b4f12",  # rollout.py
     "c8d4468820851a954bc659c22c1f12e7": "2147639e8a2600f1e9764108894373f7",  # step_tag.py
 }
 """For built-in rewards whose text has changed but whose scores have not: the hash that version 1 cached them by."""

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.grading import Grader, check_gradable
+from cgpo_lightning.grading import Grader, can_be_right, check_gradable, grader_identity
 from cgpo_lightning.problems.problem import Problem, require_gold
 from cgpo_lightning.rewards.interface import Fork, Reward, Scores
 from cgpo_lightning.sampling.interface import Decoding, Request
@@ -47,13 +49,16 @@ class RolloutReward(Reward):
         decoding = Decoding(stop_ids=responder.stop_ids, temperature=forks[0].temperature)
         with tqdm(desc="rollouts", total=len(requests), leave=False, disable=None) as bar:
             completions = responder.sample(list(requests.values()), decoding, bar.update)
-        endings = {index: completion.ids for index, completion in zip(requests, completions, strict=True)}
-        responses = [
-            responder.response_text(fork.prompt_ids, [*fork.response_ids, token, *endings.get(index, ())])
-            for index, (fork, token, _) in enumerate(trials)
-        ]
-        correct = self._grader.grade(responses, [fork.problem.gold for fork, _, _ in trials])
-        return np.reshape(correct, (len(forks), -1, self.rollouts)).mean(-1).tolist()
+        endings, responses, possible = dict(zip(requests, completions, strict=True)), [], []
+        for index, (fork, token, _) in enumerate(trials):
+            ids = [*fork.response_ids, token, *(endings[index].ids if index in endings else ())]
+            responses.append(responder.response_text(fork.prompt_ids, ids))
+            possible.append(can_be_right(responses[-1], fork.problem.gold, cut_off=ids[-1] not in responder.stop_ids))
+        correct = np.logical_and(self._grader.grade(responses, [fork.problem.gold for fork, _, _ in trials]), possible)
+        return correct.reshape(len(forks), -1, self.rollouts).mean(-1).tolist()
+
+    def identity(self, cache: Path) -> Any:
+        return super().identity(cache), grader_identity()
 
     @cached_property
     def _grader(self) -> Grader:

@@ -1,5 +1,6 @@
 """The model that answers problems: its prompts, its stops, and a sampler whose weights load on first use."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +49,8 @@ class Responder:
         self.max_length = min(max_length or source.context_length, source.context_length)
         self.stop_ids = source.eos_ids | {i for i in [self.prompter.end_of_turn_id] if i is not None}
         self.slots_used: int | None = None
+        self.usage = Counter[str]()
+        """The `sequences` and `tokens` generated so far, and how many sequences were `cut_off`."""
         self._pieces: dict[int, str] = {}
 
     @property
@@ -83,6 +86,8 @@ class Responder:
         if not requests:
             return []
         completions = self.sampler.sample(requests, decoding, advance)
+        cut_off, tokens = sum(c.finish == "length" for c in completions), sum(len(c.ids) for c in completions)
+        self.usage.update(sequences=len(completions), tokens=tokens, cut_off=cut_off)
         self.slots_used = self.sampler.slots_used
         return completions
 

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from cgpo_lightning.evaluation.answering import Answering, Question
 from cgpo_lightning.evaluation.results import read_outcomes
-from cgpo_lightning.evaluation.statistics import Outcome, accuracy, difference
+from cgpo_lightning.evaluation.statistics import Outcome, accuracy, best_by_cross_validation, difference
 from cgpo_lightning.grading import Grader
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import release_memory
@@ -33,8 +33,8 @@ def measure(
     ranks: Ranks,
     output: Path | None,
     model: LanguageModel | None = None,
-) -> float:
-    """Greedy accuracy of `model`, or else of the policy's stored weights. Ranks divide the problems."""
+) -> dict[str, float]:
+    """Greedy accuracy and mean response length of `model`, or else of the policy's stored weights."""
     share = problems[ranks.rank :: ranks.size]
     questions = [Question(problem.id, ids) for problem, ids in zip(share, responder.prompt_ids(share), strict=True)]
     with (
@@ -44,6 +44,7 @@ def measure(
         answers = Answering(max_new_tokens=max_new_tokens)(responder, questions, bar.update)
     with Grader() as grader:
         verdicts = grader.grade([answer["response"] for answer in answers], [problem.gold for problem in share])
+    tokens = sum(ranks.gather(responder.usage["tokens"]))
     shares = ranks.gather([answer | {"correct": correct} for answer, correct in zip(answers, verdicts, strict=True)])
     outcomes: dict[str, list[bool]] = {}
     rows = []
@@ -55,17 +56,30 @@ def measure(
         )
     if output and ranks.rank == 0:
         write_jsonl(output, rows)
-    return accuracy(outcomes).value
+    return {"val/accuracy": accuracy(outcomes).value, "val/response_tokens": tokens / len(problems)}
 
 
-def conclude(run: Run, final: Path) -> dict[str, Any]:
-    """Record the comparison of `final` with the accuracy before training, and return it with its `text`."""
+def most_accurate_step(run: Run) -> int:
+    """Of the steps that were validated. On a tie, the latest."""
+    return max((accuracy(read_outcomes(path)).value, step) for step, path in run.step_results().items())[1]
+
+
+def conclude(run: Run, final: Path, step: int, *, chosen_by_accuracy: bool = False) -> dict[str, Any]:
+    """Record the comparison of `final`, the results of `step`, with those before training, and return it."""
     if final != run.results("after"):
         with atomic(run.results("after")) as draft:
             shutil.copyfile(final, draft)
-    before, after = read_outcomes(run.results("before")), read_outcomes(final)
-    result = Outcome(accuracy(before), accuracy(after), difference(before, after))
+    before, after, note = read_outcomes(run.results("before")), read_outcomes(final), ""
+    own, rivals = accuracy(after).value, run.step_results() if chosen_by_accuracy else {}
+    if len(rivals) > 1:
+        after = best_by_cross_validation([after if n == step else read_outcomes(path) for n, path in rivals.items()])
+        note = (
+            f"Step {step} was the most accurate of {len(rivals)}, at {own:.1%}. So that this choice does not "
+            "flatter the gain, each problem counts with the step that was best on other problems."
+        )
+    result = Outcome(accuracy(before), accuracy(after), difference(before, after), note)
     outcome = asdict(result) | {"significantly_worse": result.difference.significantly_worse, "text": str(result)}
+    outcome |= {"step": step, "beats_start": own > result.before.value}
     write_json(run.outcome, outcome)
     return outcome
 

@@ -42,7 +42,8 @@ class FolderCheckpointIO(CheckpointIO):
             tensors |= {key: value for key, value in state.items() if isinstance(value, Tensor)}
             plain = {key: value for key, value in state.items() if key not in tensors}
             meta["optimizer_states"] = [saved | {"state": plain}]
-            align_loops(meta["loops"], trainer.global_step, trainer.datamodule.order.steps_per_epoch)
+            data, step = trainer.datamodule, trainer.global_step
+            align_loops(meta["loops"], step, *data.round.position(step, data.order.steps_per_epoch))
         writers = Ranks(torch.device("cpu")) if model.mesh is None else model.ranks
         write_checkpoint(Path(path), tensors, meta, writers)
 
@@ -129,10 +130,9 @@ def _empty(stored: Any, weight: Tensor) -> Tensor:
     return torch.empty(stored.size, dtype=dtype)
 
 
-def align_loops(loops: dict[str, Any], step: int, steps_per_epoch: int) -> None:
+def align_loops(loops: dict[str, Any], step: int, epoch: int, batch: int) -> None:
     """Set Lightning's counters to just after `step`. Saved inside a hook they are half-advanced, and skip an epoch."""
-    fit, (epoch, batch) = loops["fit_loop"], divmod(step, steps_per_epoch)
-    begun = epoch + bool(batch)
+    fit, begun = loops["fit_loop"], epoch + bool(batch)
     for span in ("total", "current"):
         fit["epoch_progress"][span] = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
     for key, counts in (("epoch_loop.batch_progress", (step, batch)), ("epoch_loop.val_loop.batch_progress", (0, 0))):

@@ -57,10 +57,11 @@ def read_meta(path: Path) -> dict[str, Any]:
     meta = torch.load(path / META, weights_only=True, map_location="cpu")
     record = meta["cgpo"]
     require(record["format_version"] <= FORMAT_VERSION, f"{path} is from a newer release. Upgrade cgpo-lightning.")
-    if record["format_version"] == 1:  # it knew one class and one fork rule, and kept no hyperparameters
+    if record["format_version"] == 1:  # it knew one class, one fork rule and one round, and kept no hyperparameters
         options = {k.removeprefix("model."): v for k, v in record["options"].items() if k.startswith("model.")}
         meta["hyper_parameters"] = {"policy": record["policy"], **options}
-        record["options"] |= {"model": "CGPOModule", "data.fork_rule": None}
+        record["options"] |= {"model": "CGPOModule", "data.fork_rule": None, "data.rounds": 1}
+        record["round"] = {}
     return meta
 
 

@@ -128,9 +128,10 @@ class TrainableModel(LanguageModel):
         weights = self.hf.named_parameters()
         return {name: _checksum(weight) for name, weight in weights if type(weight) in (nn.Parameter, DTensor)}
 
-    def mark_start(self) -> None:
+    def mark_start(self, *, anew: bool = False) -> None:
         """The first call takes the present weights as the start of training, which is the reference."""
-        self._at_start = self._at_start or self.checksums()
+        if anew or not self._at_start:
+            self._at_start = self.checksums()
 
     def trained(self) -> bool:
         return self.ranks.any(bool(self._at_start) and self._at_start != self.checksums())

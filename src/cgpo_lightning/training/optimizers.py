@@ -53,9 +53,13 @@ def learning_rate(step: int, total_steps: int, options: ModelOptions) -> float:
     return options.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total_steps - warmup))) / 2
 
 
-def make_scheduler(optimizer: torch.optim.Optimizer, rate: Callable[[int], float], finished_steps: int) -> LambdaLR:
-    """A scheduler that sets `rate(step)`. A second `fit` on one Trainer starts it after the `finished_steps`."""
+def make_scheduler(
+    optimizer: torch.optim.Optimizer, options: Callable[[], ModelOptions], steps: range, finished: int
+) -> LambdaLR:
+    """The schedule spans `steps`. It starts after those that are `finished`, and follows the Tuner's changes."""
     peak = optimizer.defaults["lr"]
     for group in optimizer.param_groups:
         group["initial_lr"] = peak
-    return LambdaLR(optimizer, lambda step: rate(step) / peak, last_epoch=finished_steps - 1)
+    return LambdaLR(
+        optimizer, lambda step: learning_rate(max(0, step - steps.start), len(steps), options()) / peak, finished - 1
+    )

@@ -6,22 +6,24 @@ from typing import Literal
 
 from cgpo_lightning.errors import require, require_package
 from cgpo_lightning.models.source import Quantization
+from cgpo_lightning.pairs.options import AUTO
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     beta: float = 0.1
     """The inverse temperature of the loss. Raising it holds the policy nearer to the reference."""
-    learning_rate: float = 5e-7
-    """The peak rate. LoRA and very small models need a far higher one."""
+    learning_rate: float = AUTO
+    """The peak rate. By default the paper's 5e-7, or 1e-5 with LoRA. The verified recipe takes a higher one, which
+    falls as the model's width grows."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """What follows the warm-up."""
-    warmup_ratio: float = 0.1
-    """The share of steps over which the rate rises from 0."""
+    warmup_ratio: float = AUTO
+    """The share of steps over which the rate rises from 0. By default 0.1, or 0 for the verified recipe."""
     weight_decay: float = 0.0
     """AdamW's, on matrices only."""
-    nll_weight: float = 0.0
-    """Adds this times the chosen branch's negative log-likelihood per token, which guards against collapse."""
+    nll_weight: float = AUTO
+    """The weight of a chosen branch's negative log-likelihood per token. By default 0; the verified recipe has 1."""
     label_smoothing: float = 0.0
     """The assumed share of pairs whose preference is wrong."""
     reference: Literal["cached", "resident"] = "cached"
@@ -42,6 +44,9 @@ class ModelOptions:
     """Compile each block. By default, on CUDA."""
 
     def __post_init__(self) -> None:
+        papers = {"learning_rate": 1e-5 if self.lora_rank else 5e-7, "warmup_ratio": 0.1, "nll_weight": 0.0}
+        for name in (name for name in papers if getattr(self, name) is None):
+            object.__setattr__(self, name, papers[name])
         for name in ("beta", "learning_rate", "lora_alpha", "token_budget"):
             value = getattr(self, name)
             require(value is None or 0 < value < math.inf, f"model.{name}={value} must be above 0.")

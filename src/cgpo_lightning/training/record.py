@@ -1,5 +1,6 @@
 """What a checkpoint and an export record of their run, and which checkpoint a command may go on from."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,9 @@ def training_options(trainer: Any, module: Any, data: Any) -> dict[str, Any]:
     options |= {"seed_everything": run_seed(), "trainer.precision": trainer.precision}
     options["trainer.gradient_clip_val"] = trainer.gradient_clip_val
     options["trainer.gradient_clip_algorithm"] = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
-    if module.options.schedule != "constant" or module.options.warmup_ratio:  # else a run can simply be made longer
-        options["trainer.max_epochs"] = -1 if trainer.max_epochs is None else trainer.max_epochs
+    if module.options.schedule != "constant" or module.options.warmup_ratio or data.round.count > 1:
+        # Any other run can simply be made longer.
+        options["trainer.max_epochs"] = data.round.epochs or (-1 if trainer.max_epochs is None else trainer.max_epochs)
         options["trainer.max_steps"] = trainer.max_steps
     if module.options.optimizer != "adamw":  # 8-bit state is quantized shard by shard
         options["the shards of 8-bit state"] = trainer.world_size if isinstance(trainer.strategy, CGPOStrategy) else 0
@@ -55,6 +57,7 @@ def run_record(trainer: Any) -> dict[str, Any]:
         "revision": module.source.revision,
         "dtype": str(module.model.placement.dtype).removeprefix("torch."),
         "step": trainer.global_step,
+        "round": asdict(data.round),
         "run_dir": str(data.run.folder),
         "probe_ids": np.concatenate([example.prefix_ids, example.branch_ids[0]])[-256:].tolist(),
     }
