@@ -81,3 +81,8 @@ class OwnData(CGPODataModule):
 
 def first_and_last(confidences):
     return [0, len(confidences) - 1]
+
+
+class Remote(LogitsReward):
+    def __init__(self, api_key: str, url: str, pin: int):
+        self.api_key, self.url, self.pin = api_key, url, pin

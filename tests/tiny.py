@@ -180,6 +180,16 @@ def relative_error(actual, expected, start=None):
     return (error / size).sqrt().item()
 
 
+def assert_is_rounded(exported, weights):
+    """Exactly the weights in fp32. In bf16, each is within the two roundings of its start and of its update."""
+    assert exported.keys() == weights.keys()
+    for name, weight in weights.items():
+        exact = exported[name].dtype == torch.float32
+        torch.testing.assert_close(
+            exported[name].float(), weight, rtol=0 if exact else 2**-6, atol=0 if exact else 3e-5
+        )
+
+
 def full_tensors(tensors):
     return {name: (t.full_tensor() if hasattr(t, "full_tensor") else t).detach().clone() for name, t in tensors.items()}
 

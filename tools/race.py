@@ -21,7 +21,7 @@ from svamp import write_splits
 
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 BUDGET, RESPONSE_TOKENS, SVAMP_TOKENS = 55_000, 96, 128
-LIKELIHOOD_RATES, PREFERENCE_RATES = (2.5e-5, 5e-5, 7.5e-5), (3e-6, 1e-5, 3e-5)
+LIKELIHOOD_RATES, PREFERENCE_RATES = (1.25e-5, 2.5e-5, 5e-5), (3e-6, 1e-5, 3e-5)
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,16 @@ class Side:
     rates: tuple[float, ...] = LIKELIHOOD_RATES
 
 
-OURS, RIVAL, RANDOM = "verified recipe", "rejection sampling, 4 rounds", "verified recipe, forks at random"
+OURS, RIVAL, RANDOM = "verified recipe", "rejection sampling, 8 rounds", "verified recipe, forks at random"
 SIDES = {
-    OURS: Side((), 95),
-    RIVAL: Side(("--config=methods/rejection-sampling", "--data.rounds=4"), 56),
+    OURS: Side((), 90),
+    RIVAL: Side(("--config=methods/rejection-sampling", "--data.rounds=8"), 54),
     "rejection sampling, 1 round": Side(("--config=methods/rejection-sampling",), 68),
     "DPO on whole responses": Side(("--config=methods/dpo-on-responses",), 285, PREFERENCE_RATES),
     "the paper's rule with rollouts": Side(("--config=methods/paper-rollouts",), 430, PREFERENCE_RATES),
     "TRL SFTTrainer": Side(("sft",), 68),
     "TRL GRPOTrainer": Side(("grpo",), 20, PREFERENCE_RATES),  # it stops by itself when the budget is spent
-    RANDOM: Side(("--data.fork_rule=race_peers.random_token",), 95),
+    RANDOM: Side(("--data.fork_rule=race_peers.random_token",), 90),
 }
 
 

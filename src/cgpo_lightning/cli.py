@@ -3,12 +3,15 @@
 import errno
 import logging
 import os
+import re
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
 from cgpo_lightning.commands.process import import_for_good
 from cgpo_lightning.errors import CGPOError, first_line
+from cgpo_lightning.stopping import Stopped, exit_for, handle_signals, stop_now
 
 VERBS = {
     "fit": ("training", "build or reuse pairs, train, and export a Hugging Face model"),
@@ -29,6 +32,7 @@ Fork a model's answer at its least confident token, and train on the better and 
 {chr(10).join(f"  {verb:<10}{text}" for verb, (_, text) in VERBS.items())}
 
 `cgpo VERB --help` explains a verb's options. To start: cgpo fit --config quickstart"""
+_PATH_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 _TALKATIVE = (
     "bitsandbytes",
     "kernels",
@@ -48,18 +52,28 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(_HELP)
         return
     _quiet_libraries()
+    handlers = handle_signals(stop_now)
     try:
         if verb not in VERBS:
             raise CGPOError(f"{verb!r} is not a verb. Use one of {', '.join(VERBS)}.")
         import_for_good(f"cgpo_lightning.commands.{VERBS[verb][0]}").run(verb, arguments)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except (Stopped, KeyboardInterrupt) as stop:
+        print(
+            "Stopped. Finished shards and checkpoints are kept, and the same command goes on from them.",
+            file=sys.stderr,
+        )
+        raise exit_for(
+            next(iter(stop.args), signal.SIGINT), first_rank=os.environ.get("SLURM_PROCID", "0") == "0"
+        ) from None
     except Exception as error:
         message = explain(error)
         if message is None or os.environ.get("CGPO_TRACEBACK"):
             raise
         print(f"error: {' '.join(message.split())}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def explain(error: BaseException) -> str | None:
@@ -77,8 +91,13 @@ def explain(error: BaseException) -> str | None:
             f"Out of memory ({first_line(error)[:120]}). When sampling, lower data.decode_slots. When training, lower "
             "model.token_budget, set model.activation_checkpointing=true, or add one of the hardware/ configs."
         )
-    if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
-        return f"{error.filename}: {error.strerror}. Choose another path."
+    if isinstance(error, OSError) and error.errno in _PATH_ERRORS:
+        return f"{f'{error.filename}: {error.strerror}' if error.filename else text}. Choose another path."
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|remote process exited", text):
+        return (
+            "Another rank ended in the middle of the job. If it printed no error, it was killed, perhaps for lack of "
+            "memory. The same command with --ckpt_path=last goes on."
+        )
     if type(error).__name__ == "MisconfigurationException":
         return f"trainer: {text}"
     return None

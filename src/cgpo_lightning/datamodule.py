@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -10,9 +11,10 @@ from typing import Any, NoReturn, cast
 
 import pyarrow as pa
 import torch
+from filelock import FileLock, Timeout
 from lightning.pytorch import LightningDataModule
 
-from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.grading import check_gradable
 from cgpo_lightning.log import log
@@ -27,9 +29,10 @@ from cgpo_lightning.pairs.verified import VerifiedBuild
 from cgpo_lightning.problems.problem import Problem, require_gold
 from cgpo_lightning.run import Round, Run, new_run_name
 from cgpo_lightning.sampling.responder import Responder
-from cgpo_lightning.storage.atomic import atomic, check_output, lock_file, produce_once
+from cgpo_lightning.storage.atomic import atomic, check_output, lock_file, produce_once, require_writable
 from cgpo_lightning.storage.cache import cache_root
 from cgpo_lightning.storage.tables import write_jsonl
+from cgpo_lightning.training.inputs import data_inputs
 from cgpo_lightning.training.ranks import Ranks, run_seed
 from cgpo_lightning.training.steps import Step, StepLoader, StepOrder
 from cgpo_lightning.training.strategy import compute_dtype
@@ -37,6 +40,7 @@ from cgpo_lightning.training.strategy import compute_dtype
 
 class CGPODataModule(LightningDataModule):
     trainer: Any
+    _lock: Any = None
 
     def __init__(self, policy: str, run_dir: str | None = None, **options: Any) -> None:
         """Builds preference pairs in cached stages when they are first needed, or takes ready-made ones.
@@ -71,6 +75,11 @@ class CGPODataModule(LightningDataModule):
         check_gradable(problem.gold for problem in problems)
         return problems
 
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """Hashes of the files and the code that the pairs come from, taken before any of that code runs."""
+        return data_inputs(self)
+
     def responder(
         self, placement: Placement, source: ModelSource | None = None, quantization: Quantization | None = None
     ) -> Responder:
@@ -103,11 +112,11 @@ class CGPODataModule(LightningDataModule):
         check_output(output, inputs, (".jsonl", ".parquet"))
         if samples_output:
             require(not options.pairs, "samples_output needs data.problems: ready-made pairs have no samples.")
-            check_output(Path(samples_output), (*inputs, output))
+            check_output(Path(samples_output).expanduser(), (*inputs, output))
         build, pairs = self._pairs(Placement(ranks.device, dtype or fastest_dtype(ranks.device), options.spread), ranks)
         if ranks.rank == 0:
             if samples_output:
-                write_jsonl(Path(samples_output), build.sample_rows())
+                write_jsonl(Path(samples_output).expanduser(), build.sample_rows())
             write_pairs(output, pairs, build.summary)
         return build.summary
 
@@ -115,8 +124,9 @@ class CGPODataModule(LightningDataModule):
         ranks.require_shared(cache_root(self.options.cache_dir), "data.cache_dir")
         held_out = {problem.id for problem in self.validation_problems}
         responder = self.responder(placement, self._sampled_from, self.options.quantization)
+        job = ranks.first(uuid.uuid4().hex)
         recipe = VerifiedBuild if self.options.verified else PaperBuild
-        build = recipe(self.options, responder, self.seed, held_out, ranks.rank, ranks.size, self.round)
+        build = recipe(self.options, responder, self.seed, held_out, ranks.rank, ranks.size, self.round, job)
         drafts = ready_made_drafts(build) if self.options.pairs else build.drafts()
         return build, kept_pairs(drafts, build.summary)
 
@@ -134,6 +144,7 @@ class CGPODataModule(LightningDataModule):
     @cached_property
     def run(self) -> Run:
         folder = Path(self.run_dir).expanduser().absolute() if self.run_dir else self._new_folder()
+        require_writable(folder, "Name another place as trainer.default_root_dir.")
         self._ranks.require_shared(folder.parent, "run folder (trainer.default_root_dir)")
         return Run(folder)
 
@@ -141,8 +152,24 @@ class CGPODataModule(LightningDataModule):
         root = Path(self.trainer.default_root_dir if self.trainer else "runs")
         return root.absolute() / self._ranks.first(new_run_name())
 
+    def lock_run(self) -> None:
+        """Keep other jobs out of the run until `unlock_run`. The system frees the lock of a job that dies."""
+        if self._ranks.rank == 0 and not self._lock:
+            with suppress(Timeout):
+                self._lock = FileLock(self.run.lock, timeout=0).acquire().lock
+        require(
+            self._ranks.first(bool(self._lock)),
+            f"Another job is training in {self.run.folder}. Wait for it to end, or stop it first.",
+        )
+
+    def unlock_run(self) -> None:
+        if self._lock:
+            self._lock.release()
+        self._lock = None
+
     def start_new_run(self) -> None:
         """Take the same pairs into a new folder."""
+        self.unlock_run()
         earlier, self.run = self.run, Run(self._new_folder())
         if self._ranks.rank == 0:
             with atomic(self.run.pairs) as draft:
@@ -157,14 +184,17 @@ class CGPODataModule(LightningDataModule):
     @cached_property
     def store(self) -> PairStore:
         """The run's pairs. With several ranks, all must ask for them together the first time."""
-        path, ranks = self.run.round_pairs(self.round.number), self._ranks
+        path, ranks, _ = self.run.round_pairs(self.round.number), self._ranks, self.inputs
         if self.run_dir and not self._sampled_from:
             require(path.exists(), f"{path} is missing. Keep a checkpoint with its run's folder.")
         else:
             dtype = compute_dtype(self.trainer.precision) if self.trainer else fastest_dtype(ranks.device)
             build, pairs = self._pairs(Placement(ranks.device, dtype), ranks)
             produce_once(path, lambda path: write_pairs(path, pairs, build.summary))
-        return PairStore(path, self.options.validation_fraction, self.seed)
+        try:
+            return PairStore(path, self.options.validation_fraction, self.seed)
+        except (pa.ArrowException, OSError, KeyError) as error:
+            raise CGPOError(f"{path} cannot be read ({first_line(error)}). Restore it, or start a new run.") from error
 
     @cached_property
     def order(self) -> StepOrder:
@@ -199,6 +229,7 @@ class CGPODataModule(LightningDataModule):
         """Take down the ranks that this process started: they may be deep in a build, far from any collective."""
         if self.trainer.strategy.launcher and not isinstance(exception, SystemExit):
             self.trainer.strategy.launcher.kill(signal.SIGKILL)
+        self.unlock_run()
         if "run" in vars(self) and not self.run.pairs.exists():
             with suppress(OSError):
                 lock_file(self.run.pairs).unlink(missing_ok=True)

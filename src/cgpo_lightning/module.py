@@ -32,8 +32,8 @@ class CGPOModule(LightningModule):
     model: TrainableModel
     schedule_steps: range
     """The optimizer steps of the present round, for a schedule to span. Without rounds, all steps."""
-    keeps_best = False
-    """Whether the most accurate step's weights are saved. `cgpo_lightning.fit` turns this on, and exports them."""
+    in_pipeline = False
+    """Whether `cgpo_lightning.fit` is running, which exports the most accurate step and so needs its weights saved."""
     record: dict[str, Any]
     """What the weights were trained with, for the export. A Trainer or a checkpoint sets it."""
 
@@ -141,5 +141,5 @@ class CGPOModule(LightningModule):
         """Write the policy as a Hugging Face model, into a new folder. With several ranks, all must call it."""
         require(hasattr(self, "model") and hasattr(self, "record"), "There is nothing to export yet: call fit first.")
         if not replace:
-            export.require_free(Path(folder))
-        export.export_model(self.model, self.record, Path(folder))
+            export.require_free(Path(folder).expanduser())
+        export.export_model(self.model, self.record, Path(folder).expanduser())

@@ -1,27 +1,32 @@
 """A whole run, for the command line and for Python: build, reference, fit, export, accuracy and report."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from cgpo_lightning.callbacks.accuracy import monitored_checkpoint
 from cgpo_lightning.datamodule import CGPODataModule
 from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
 from cgpo_lightning.models.memory import free_memory, release_memory
-from cgpo_lightning.models.source import ModelSource, Placement
+from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
 from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.report.page import report
 from cgpo_lightning.run import Round, Run
 from cgpo_lightning.storage.atomic import remove
 from cgpo_lightning.training import accuracy
+from cgpo_lightning.training.card import add_outcome_to_card
 from cgpo_lightning.training.checkpoint_io import read_state_dict
-from cgpo_lightning.training.checkpoints import read_meta
+from cgpo_lightning.training.checkpoints import read_meta, require_intact
 from cgpo_lightning.training.checks import check_trainer
 from cgpo_lightning.training.defaults import settle_defaults
-from cgpo_lightning.training.export import add_outcome_to_card, export_model
+from cgpo_lightning.training.export import export_model
+from cgpo_lightning.training.export_weights import rounds_at_random
 from cgpo_lightning.training.ranks import Ranks
 from cgpo_lightning.training.record import newest_checkpoint, require_same_options, run_of, training_options
 
@@ -32,15 +37,43 @@ class Result:
     """`run.model` is the export, and `run.report` the page."""
     outcome: dict[str, Any] | None
     """As in outcome.json. It is None without validation problems, and on every rank but the first."""
+    finished_before: bool = False
+    """Whether `ckpt_path` named a finished run, so that nothing was loaded or written."""
 
 
 def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: str | Path | None = None) -> Result:
     """Do all that `cgpo fit` does. `ckpt_path` is a checkpoint, or "last" for the newest one with these options."""
     check_trainer(trainer)
     checkpoint = find_checkpoint(module, data, trainer, ckpt_path, training=True)
-    savers = trainer.checkpoint_callbacks
-    monitored = next((saver for saver in savers if isinstance(saver, ModelCheckpoint) and saver.monitor), None)
-    module.keeps_best = not monitored
+    if checkpoint and _is_finished(Run(Path(str(data.run_dir))), trainer, read_meta(checkpoint)):
+        run = Run(Path(str(data.run_dir)))
+        accuracy.require_same_problems(run, data.validation_problems, regrade=False)
+        log.info("This run is already finished, and nothing was changed.\nIts folder: %s", run.folder)
+        return Result(run, json.loads(run.outcome.read_bytes()) if run.outcome.exists() else None, finished_before=True)
+    module.in_pipeline = True
+    try:
+        _train(module, data, trainer, checkpoint)
+        return _deliver(module, data, trainer)
+    finally:
+        module.in_pipeline = False
+        data.unlock_run()
+
+
+def _is_finished(run: Run, trainer: Trainer, meta: dict[str, Any]) -> bool:
+    """Whether the run has its export and its report, from training that went as far as this Trainer would."""
+    if not ((run.model / RECIPE_FILE).exists() and run.report.exists()):
+        return False
+    step, part, notes = meta["global_step"], Round(**meta["cgpo"]["round"]), run.notes()
+    if "finished" not in notes:  # version 1 made no note, and always exported the last step
+        notes = {"finished": json.loads((run.model / RECIPE_FILE).read_bytes())["step"]}
+    epochs, limit = meta["loops"]["fit_loop"]["epoch_progress"]["total"]["completed"], trainer.max_epochs or -1
+    at_the_end = 0 < trainer.max_steps <= step or 0 < limit * part.count <= epochs
+    return notes["finished"] == step and (at_the_end or notes.get("stopped_early", False))
+
+
+def _train(module: CGPOModule, data: CGPODataModule, trainer: Trainer, checkpoint: Path | None) -> None:
+    if checkpoint:
+        log.info("Going on from %s.", checkpoint)
     while True:
         if data.round.count > 1:
             log.info("Round %d of %d", data.round.number + 1, data.round.count)
@@ -52,6 +85,10 @@ def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: s
             break
         checkpoint = None
         _start_next_round(module, data, trainer)
+
+
+def _deliver(module: CGPOModule, data: CGPODataModule, trainer: Trainer) -> Result:
+    monitored = monitored_checkpoint(trainer)
     _restore_best(module, data, monitored)
     module.export(data.run.model, replace=True)
     if not trainer.is_global_zero:
@@ -70,6 +107,7 @@ def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: s
     report(str(data.run.folder))
     if outcome:
         add_outcome_to_card(data.run.model, outcome["text"])
+    data.run.note(finished=trainer.global_step, stopped_early=bool(trainer.should_stop))
     return Result(data.run, outcome)
 
 
@@ -119,23 +157,25 @@ def find_checkpoint(
             require(training, f"{missing}. Name a checkpoint's folder as --ckpt_path.")
             log.info("%s: starting afresh.", missing)
     if path:
+        require_intact(path)
         record, name = read_meta(path)["cgpo"], module.source.name
         # A hub model may have had commits since, so the run's own is taken.
         module.source = data.source = ModelSource(
             name, revision=record["revision"] if name == record["policy"] else None
         )
+        vars(data).pop("inputs", None)
         require_same_options(record["options"], training_options(trainer, module, data), path, training=training)
         data.run_dir = str(run_of(path, record))
         data.start_round(Round(**record["round"]))
-        log.info("Going on from %s." if training else "Validating %s.", path)
     return path
 
 
 def _outcome_of_export(module: CGPOModule, data: CGPODataModule, trainer: Trainer, by_accuracy: bool) -> dict[str, Any]:
-    """A step's accuracy in training is the export's too, unless adapters were merged into it."""
+    """A step's accuracy in training is the export's too, unless adapters were merged into it or it was rounded."""
     run, device = data.run, trainer.strategy.root_device
     final = run.results(f"step-{module.record['step']}")
-    if module.options.lora_rank or not final.exists():
+    rounded = module.model.placement.dtype == torch.bfloat16 and rounds_at_random(module.record["options"])
+    if module.options.lora_rank or rounded or not final.exists():
         trainer.strategy.optimizers = []
         release_memory()
         size = sum(file.stat().st_size for file in run.model.glob("*.safetensors"))
@@ -145,5 +185,5 @@ def _outcome_of_export(module: CGPOModule, data: CGPODataModule, trainer: Traine
             responder = data.responder(Placement(device, source.config.dtype, spread=not fits), source)
             accuracy.measure(responder, data.validation_problems, data.options.max_new_tokens, Ranks(device), final)
         else:
-            log.info("The merged model does not fit this device, so the final accuracy is that of the adapters.")
+            log.info("The export does not fit this device, so the final accuracy is that of the weights in training.")
     return accuracy.conclude(run, final, module.record["step"], chosen_by_accuracy=by_accuracy)

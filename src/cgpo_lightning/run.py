@@ -10,6 +10,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.storage.atomic import remove, write_json, write_text
 
 LOSS_METRICS = (
@@ -73,6 +74,7 @@ class Run:
     best = _inside("best")
     model = _inside("model")
     outcome = _inside("outcome.json")
+    lock = _inside(".lock")
     report = _inside("report.html")
 
     def round_pairs(self, number: int) -> Path:
@@ -101,7 +103,10 @@ class Run:
     def notes(self) -> dict[str, Any]:
         """What the run chose for itself: budgets, the kernel, its W&B id."""
         path = self.folder / "run.json"
-        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise CGPOError(f"{path} is empty or damaged. Delete it: the run goes on without it.") from error
 
     def note(self, **facts: Any) -> None:
         write_json(self.folder / "run.json", self.notes() | facts)

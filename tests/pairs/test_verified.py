@@ -114,7 +114,7 @@ def run(llama, data=None, model=None, ckpt_path=None, **trainer):
 def test_defaults_follow_the_recipe_and_what_is_given_stays(llama):
     module, _ = run(llama, {"problems": "arithmetic:160", "rounds": None}, {"warmup_ratio": 0.5})
     options, data = module.options, module.trainer.datamodule
-    assert (options.learning_rate, options.nll_weight, options.warmup_ratio) == (9e-4, 1, 0.5)
+    assert (options.learning_rate, options.nll_weight, options.warmup_ratio) == (4.5e-4, 1, 0.5)
     assert (data.round.count, data.round.epochs, data.options.pairs_per_step, data.options.temperature) == (
         2,
         1,

@@ -1,6 +1,7 @@
 """What format version 1 wrote still opens whole."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -29,12 +30,12 @@ def released(isolated):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_to_the_weights_that_it_reached_then(name):
     [run] = Path(name).iterdir()
-    middle, end = (read_weights(run / f"checkpoints/step-{step}.ckpt", torch.float32) for step in (2, 4))
+    middle, end = (dict(read_weights(run / f"checkpoints/step-{step}.ckpt")) for step in (2, 4))
     metrics = {column: tiny.metric(run, column) for column in ("train/loss", "train/learning_rate", "val/loss")}
     shutil.rmtree(run / "checkpoints/step-4.ckpt")
     main(["fit", f"--config={run / 'config.yaml'}", "--ckpt_path=last"])
     exact = name in ("fp32", "lora")  # bf16 kernels differ from one CPU to another
-    error = tiny.relative_error(read_weights(run / "checkpoints/step-4.ckpt", torch.float32), end, middle)
+    error = tiny.relative_error(dict(read_weights(run / "checkpoints/step-4.ckpt")), end, middle)
     assert error < (1e-3 if exact else 0.15 if name == "stochastic" else 0.03)
     for column, values in metrics.items():
         assert tiny.metric(run, column) == pytest.approx(values, rel=1e-5 if exact else 1e-2)
@@ -47,10 +48,27 @@ def test_a_run_exports_loads_and_reports(name):
     main(["export", f"--checkpoint={checkpoint}", "--policy=policy", "--output=exported"])
     module = CGPOModule.load_from_checkpoint(checkpoint, policy="policy")
     assert module.hparams.learning_rate == 1e-3
-    assert tiny.relative_error(tiny.weights(module), read_weights(checkpoint, torch.float32)) == 0
+    assert tiny.relative_error(tiny.weights(module), dict(read_weights(checkpoint))) == 0
     main(["report", str(run)])
-    assert (run / "report.html").read_text() == page
-    assert tiny.relative_error(tiny.saved_weights("exported"), tiny.saved_weights(run / "model")) < 1e-6
+    body = [
+        re.search(r'(?s)<section id="outcome">.*</section>', text)[0]
+        for text in (page, (run / "report.html").read_text())
+    ]
+    assert body[0].partition("Configuration")[0] == body[1].partition("Configuration")[0]
+    # In bf16, version 1 rounded each weight to the nearest value.
+    error = tiny.relative_error(tiny.saved_weights("exported"), tiny.saved_weights(run / "model"))
+    assert error < (4e-3 if name in ("bf16", "8bit") else 1e-6)
+
+
+def test_a_finished_run_is_known_as_finished_and_its_answers_must_stay(capsys):
+    [run] = Path("fp32").iterdir()
+    main(["fit", f"--config={run / 'config.yaml'}", "--ckpt_path=last"])
+    assert "already finished" in capsys.readouterr().out
+    rows = tiny.read_jsonl(run / "accuracy/before.jsonl")
+    tiny.write_jsonl(run / "accuracy/before.jsonl", [rows[0] | {"answer": "-1"}, *rows[1:]])
+    with pytest.raises(SystemExit):
+        main(["fit", f"--config={run / 'config.yaml'}", "--ckpt_path=last"])
+    assert "data.validation_problems changed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["pairs.jsonl", "pairs.parquet"])

@@ -167,7 +167,7 @@ def test_weight_averaging_is_what_is_exported_and_it_resumes(fit, precision):
     torch.testing.assert_close(tiny.weights(module), mean)
     module.export("model")
     exported = tiny.saved_weights("model")
-    torch.testing.assert_close(exported, {name: w.to(exported[name].dtype) for name, w in tiny.weights(module).items()})
+    tiny.assert_is_rounded(exported, tiny.weights(module))
     resumed = fit(callbacks=[WeightAveraging()], ckpt_path=checkpoint(module, 2))
     assert tiny.relative_error(tiny.weights(resumed), tiny.weights(module)) == 0
 
@@ -326,7 +326,7 @@ def test_the_command_line_takes_a_subclass_and_a_fork_rule(policy, precision, ca
         tiny.metric(run, "train/loss")[0] == pytest.approx(4, abs=0.02) and "kept         12" in capsys.readouterr().out
     )
     main(["fit", f"--config={run / 'config.yaml'}", "--ckpt_path=last"])
-    assert "Going on from" in capsys.readouterr().out
+    assert "already finished" in capsys.readouterr().out
     assert json.loads((run / "model/cgpo.json").read_text())["recipe"]["model.beta"] == 0.3
     main(command(policy, precision, "--model.beta=0.3", "--data.fork_rule=plugins.first_and_last", "--ckpt_path=last"))
     assert "starting afresh" in capsys.readouterr().out

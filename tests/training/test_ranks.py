@@ -12,7 +12,9 @@ from plugins import WithOwnParameter
 
 from cgpo_lightning import RunCheckpoint
 from cgpo_lightning.cli import main
+from cgpo_lightning.storage.cache import derive_seed
 from cgpo_lightning.training.export import export
+from cgpo_lightning.training.export_weights import rounded
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 PAIRS = tiny.make_pairs(7)
@@ -110,7 +112,9 @@ def test_bf16_on_two_ranks_casts_as_on_one(results, wide, strategy):
     assert {weight.dtype for weight in result["weights"].values()} == {torch.float32}
     assert torch.equal(result["inv_freq"], tiny.plain_model(wide).model.rotary_emb.inv_freq)
     exported = tiny.saved_weights(results["folder"] / f"{strategy}-export")
-    assert tiny.relative_error(exported, {name: weight.bfloat16() for name, weight in result["weights"].items()}) == 0
+    start = tiny.saved_weights(wide)
+    expected = {n: rounded(start[n], w, torch.bfloat16, derive_seed(42, n)) for n, w in result["weights"].items()}
+    assert tiny.relative_error(exported, expected) == 0
 
 
 @pytest.mark.parametrize("optimizer", ["adamw_8bit", "adamw_8bit_stochastic"])

@@ -116,7 +116,7 @@ def test_slurms_warning_signal_saves_and_requeues(llama, monkeypatch):
     monkeypatch.setenv("INTERRUPT", "SIGUSR1 1 step 0")
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     monkeypatch.setattr(
-        "cgpo_lightning.callbacks.saving.subprocess", SimpleNamespace(run=lambda words, **_: calls.append(words))
+        "cgpo_lightning.stopping.subprocess", SimpleNamespace(run=lambda words, **_: calls.append(words))
     )
     with pytest.raises(SystemExit, match="143"):
         main(command(llama, "runs"))

@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import pytest
 import tiny
 import torch
@@ -60,9 +57,7 @@ def test_each_mode_resumes_exactly_and_exports_from_its_checkpoint(wide, options
     folder = unbroken.trainer.datamodule.run.checkpoints
     assert tiny.relative_error(tiny.weights(fit(ckpt_path=folder / "step-2.ckpt")), tiny.weights(unbroken)) == 0
     assert tiny.metric(unbroken, "train/loss")[-1] < 0.69
-    assert all(
-        ("lora_" in name) == ("lora_rank" in options) for name in read_weights(folder / "step-4.ckpt", torch.float32)
-    )
+    assert all(("lora_" in name) == ("lora_rank" in options) for name in dict(read_weights(folder / "step-4.ckpt")))
     unbroken.export("live")
     export(str(folder / "step-4.ckpt"), "stored")
     assert tiny.relative_error(tiny.saved_weights("stored"), tiny.saved_weights("live")) == 0
@@ -91,14 +86,13 @@ def test_qloras_gradients_are_unchanged_by_a_validation_pass(wide):
     assert tiny.relative_error(steps[1].steps[1], steps[0].steps[1]) == 0
 
 
-@pytest.mark.parametrize(("rate", "dtype"), [(1e-6, "float32"), (3e-2, "bfloat16")])
-def test_a_merged_adapter_stays_in_fp32_if_bf16_would_round_it_away(wide, rate, dtype):
-    tiny.fit(wide, PAIRS, {"lora_rank": 4, "learning_rate": rate}, max_steps=3, precision="bf16-mixed").export("model")
-    assert json.loads(Path("model/config.json").read_text())["dtype"] == dtype
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_merged_model_does_what_its_adapter_does(wide, precision):
+    tiny.fit(wide, PAIRS, {"lora_rank": 4, "learning_rate": 3e-2}, max_steps=3, precision=precision).export("model")
     base = tiny.plain_logprobs(tiny.plain_model(wide), PAIRS)
     adapted = tiny.plain_logprobs(PeftModel.from_pretrained(tiny.plain_model(wide), "model/adapter"), PAIRS)
     merged = tiny.plain_logprobs(tiny.plain_model("model"), PAIRS)
-    assert (merged - adapted).abs().mean() < 0.1 * (adapted - base).abs().mean()
+    assert (merged - adapted).abs().mean() < 0.01 * (adapted - base).abs().mean()
     with pytest.raises(CGPOError, match="holds an adapter"):
         # An adapter as the policy would leave the wrong reference.
         tiny.fit("model/adapter", PAIRS)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from cgpo_lightning.callbacks.metrics import record_metrics
 from cgpo_lightning.storage.atomic import remove
@@ -26,7 +27,7 @@ class ValidationAccuracy(Callback):
             name = f"step-{trainer.global_step}" if trainer.state.fn == "fit" else None
             for key, value in self._measure(trainer, pl_module.model, name).items():
                 pl_module.log(key, value, prog_bar=key == "val/accuracy", batch_size=1, reduce_fx="max", sync_dist=True)
-            if name and pl_module.keeps_best:
+            if name and pl_module.in_pipeline and not monitored_checkpoint(trainer):
                 _keep_if_best(trainer, pl_module)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -45,6 +46,11 @@ class ValidationAccuracy(Callback):
         responder, output = data.responder(model.placement), data.run.results(name) if name else None
         problems, limit = data.validation_problems, data.options.max_new_tokens
         return accuracy.measure(responder, problems, limit, model.ranks, output, model)
+
+
+def monitored_checkpoint(trainer: Any) -> ModelCheckpoint | None:
+    """The user's own callback that picks the best step, if there is one."""
+    return next((c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor), None)
 
 
 def _keep_if_best(trainer: Any, module: Any) -> None:

@@ -4,9 +4,12 @@ import warnings
 from typing import Any
 
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
+from cgpo_lightning.sharing import shareable
+from cgpo_lightning.training.accuracy import require_same_problems
 from cgpo_lightning.training.checkpoint_io import FolderCheckpointIO
 from cgpo_lightning.training.checks import check_setup
 from cgpo_lightning.training.defaults import settle_defaults
@@ -23,6 +26,9 @@ class RunFolder(Callback):
         settle_defaults(trainer, pl_module, data, rounds=False)
         store, part = data.store, data.round  # this builds the pairs, before the weights for training are loaded
         log.info("%s\nRun folder: %s", store.summary, data.run.folder)
+        if stage == "fit":
+            data.lock_run()
+            require_same_problems(data.run, data.validation_problems, regrade=trainer.is_global_zero)
         require(
             store.all_compared or pl_module.options.nll_weight or not self.stock_loss,
             "Some prefixes lack a chosen or a rejected branch, and the preference loss would ignore them. Set "
@@ -42,6 +48,7 @@ class RunFolder(Callback):
             earlier = str(data.run.checkpoints)
             data.start_new_run()  # training from step 0 would overwrite the earlier run's metrics and checkpoints
             log.info("This starts from step 0, so it gets a new run folder: %s", data.run.folder)
+            data.lock_run()
             _redirect_checkpoints(trainer, earlier)
         step = pl_module.record["step"] if trainer.ckpt_path else trainer.global_step  # the loops are not yet restored
         pl_module.record = run_record(trainer) | {"step": step}
@@ -51,9 +58,20 @@ class RunFolder(Callback):
                 data.store.save(data.run.round_pairs(data.round.number))
             budget = model.token_budget(by_problem=data.options.group_by_problem)
             options = {"model.policy": pl_module.source.name} | pl_module.record["options"]
-            data.run.note(token_budget=budget, attention=model.kernel, ranks=model.ranks.size, options=options)
+            data.run.note(
+                token_budget=budget, attention=model.kernel, ranks=model.ranks.size, options=options, finished=None
+            )
+        pl_module.save_hyperparameters({}, logger=False)  # they are logged here instead, with the data module's
+        named = {f"model.{name}": value for name, value in pl_module.hparams.items()}
+        named |= {f"data.{name}": value for name, value in data.hparams.items()}
+        named |= {"model.policy": pl_module.source.name, "data.policy": data.source.name}
         for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
-            logger.log_hyperparams({f"data.{name}": value for name, value in data.hparams.items()})
+            shown = named if isinstance(logger, CSVLogger | TensorBoardLogger) else shareable(named)
+            logger.log_hyperparams({name.removeprefix("model."): value for name, value in shown.items()})
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not pl_module.in_pipeline:  # the pipeline still has the export to write
+            trainer.datamodule.unlock_run()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         pl_module.zero_grad()  # Lightning would copy the last step's gradients to the host

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import threading
 import time
 from typing import Any
 
@@ -12,12 +10,13 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
+from cgpo_lightning.stopping import exit_for, handle_signals
 from cgpo_lightning.training.ranks import Ranks
 
 
 class RunCheckpoint(Checkpoint):
     def __init__(self, every_n_steps: int | None = None, every_minutes: float = 30, keep: int = 2) -> None:
-        """Saves into the run's folder. On SIGTERM it saves at the next step boundary, and exits with code 143.
+        """Saves into the run's folder. On Ctrl-C or SIGTERM it saves at the end of the step, and exits.
 
         Args:
             every_n_steps: Optimizer steps between checkpoints. By default, an epoch.
@@ -30,30 +29,40 @@ class RunCheckpoint(Checkpoint):
         self._signal, self._saved_step, self._saved_at = 0, 0, 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        if threading.current_thread() is threading.main_thread():
-            # Lightning's handlers run collectives from inside the signal, which hangs. It restores the earlier ones.
-            for number in (signal.SIGTERM, signal.SIGUSR1):
-                signal.signal(number, lambda received, _: setattr(self, "_signal", received))
+        self._signal, self._saved_step, self._saved_at = 0, trainer.global_step, time.monotonic()
+        # Lightning's handlers run collectives from inside the signal, which hangs. It restores the earlier ones.
+        handle_signals(self._note_signal)
+
+    def _note_signal(self, number: int) -> None:
+        if number == signal.SIGINT == self._signal:
+            raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")
+        self._signal = number
 
     def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         ranks, step = Ranks.of(trainer), trainer.global_step
-        stop = ranks.any(bool(self._signal))
         overdue = ranks.any(time.monotonic() - self._saved_at > 60 * self.every_minutes)
         _, place = trainer.datamodule.round.position(step, trainer.num_training_batches)
-        if stop or overdue or (step % self.every_n_steps if self.every_n_steps else place) == 0:
+        if overdue or (step % self.every_n_steps if self.every_n_steps else place) == 0:
             self._save(trainer)
-        if stop:
-            log.warning("Stopped at step %d, which is saved. The same command with --ckpt_path=last goes on.", step)
-            if self._signal == signal.SIGUSR1 and trainer.is_global_zero and "SLURM_JOB_ID" in os.environ:
-                subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=False)
-            raise SystemExit(128 + signal.SIGTERM)
+        self._stop_if_told(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step != self._saved_step:
+        self._save(trainer)
+        self._stop_if_told(trainer)
+
+    def _stop_if_told(self, trainer: Any) -> None:
+        ranks = Ranks.of(trainer)
+        if ranks.any(bool(self._signal)):
             self._save(trainer)
+            step = trainer.global_step
+            log.warning("Stopped at step %d, which is saved. The same command with --ckpt_path=last goes on.", step)
+            raise exit_for(max(ranks.gather(self._signal)), first_rank=ranks.rank == 0)
 
     def _save(self, trainer: Any) -> None:
+        if trainer.global_step == self._saved_step:
+            return
         run = trainer.datamodule.run
         path = run.checkpoint(trainer.global_step)
         trainer.save_checkpoint(path, weights_only=False)

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import WandbLogger
 
 from cgpo_lightning.errors import CGPOError, first_line, require_package
+from cgpo_lightning.sharing import shareable
 from cgpo_lightning.storage.tables import read_rows
 
 _SAMPLE_COLUMNS = ["prompt", "chosen", "rejected"]
@@ -24,6 +25,18 @@ class WandbOptions:
     """The run's name there. By default, its folder's."""
 
 
+def _nested(options: dict[str, Any]) -> dict[str, Any]:
+    """In the config's sections."""
+    sections: dict[str, Any] = {}
+    for name, value in options.items():
+        section, _, key = name.partition(".")
+        if key or section in ("model", "data"):
+            sections.setdefault(section, {})[key or "class"] = value
+        else:
+            sections[section] = value
+    return sections
+
+
 class Tracking(Callback):
     """Joins the trainer once the run's folder is known, since that folder keeps the id that a resumed run reuses."""
 
@@ -33,6 +46,7 @@ class Tracking(Callback):
         self.logger: WandbLogger | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        from wandb import Settings
         from wandb.errors import Error
 
         if self.logger:  # a later round
@@ -40,12 +54,16 @@ class Tracking(Callback):
         run, summary = trainer.datamodule.run, trainer.datamodule.store.summary
         run_id = run.notes().get("wandb_id") or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         name = self.options.name or run.folder.name
-        self.logger = WandbLogger(project=self.options.project, name=name, id=run_id, save_dir=run.folder)
+        # By default W&B also uploads the command line and the terminal's output, which hold paths and may hold keys.
+        settings = Settings(x_disable_meta=True, console="off", save_code=False, disable_git=True)
+        self.logger = WandbLogger(
+            project=self.options.project, name=name, id=run_id, save_dir=run.folder, settings=settings
+        )
         trainer.loggers = [*trainer.loggers, self.logger]
         if trainer.is_global_zero:
             run.note(wandb_id=run_id)
             try:
-                self.logger.log_hyperparams(self.config())
+                self.logger.log_hyperparams(_nested(shareable(self.config())))
             except Error as error:
                 raise CGPOError(
                     f"W&B: {first_line(error)} The pairs are cached. WANDB_MODE=offline needs no account."
@@ -56,7 +74,8 @@ class Tracking(Callback):
 
     def finish(self, outcome: dict[str, Any] | None) -> None:
         """On rank 0. The summary's accuracy, which sweeps rank by, becomes that of the exported weights."""
-        assert self.logger
+        if not self.logger:  # the run was finished already
+            return
         if outcome:
             self.logger.experiment.summary.update({"val/accuracy": outcome["after"]["value"], "outcome": outcome})
         self.logger.experiment.finish()

@@ -9,7 +9,6 @@ from jsonargparse import ArgumentParser
 from cgpo_lightning.commands.parsing import one_line_errors, parser_options, resolve_configs, shipped_configs
 from cgpo_lightning.commands.process import import_for_good, tune_process
 from cgpo_lightning.errors import require
-from cgpo_lightning.storage.atomic import remove
 from cgpo_lightning.storage.cache import cache_root, entries
 
 _TARGETS = {
@@ -71,14 +70,14 @@ def cache(cache_dir: str | None = None, clear: bool = False, only: str = "") -> 
     """
     from datetime import datetime
 
-    root, total = cache_root(cache_dir), 0
+    root, total = cache_root(cache_dir, writing=clear), 0
     found = [entry for entry in entries(root) if entry.name.startswith(only)]
     for entry in sorted(found, key=lambda path: path.stat().st_mtime):
         size = sum(file.stat().st_size for file in entry.iterdir())
         print(f"{datetime.fromtimestamp(entry.stat().st_mtime):%Y-%m-%d %H:%M}  {size / 2**20:9.1f} MiB  {entry.name}")
         total += size
         if clear:
-            remove(entry)
+            shutil.rmtree(entry)
     print(f"{'Deleted' if clear else 'Found'} {len(found)} entries, {total / 2**20:.1f} MiB, in {root}.")
     if found and not clear:
         print("Add --clear=true to delete them.")
@@ -92,8 +91,8 @@ def configs(copy_to: str | None = None) -> None:
     """
     root = shipped_configs()
     if copy_to:
-        require(not Path(copy_to).exists(), f"{copy_to} exists. Name a new folder.")
-        print(f"Copied to {shutil.copytree(root, copy_to)}")
+        require(not (folder := Path(copy_to).expanduser()).exists(), f"{copy_to} exists. Name a new folder.")
+        print(f"Copied to {shutil.copytree(root, folder)}")
         return
     for path in sorted(root.rglob("*.yaml")):
         name, title = path.relative_to(root).with_suffix(""), path.read_text(encoding="utf-8").partition("\n")[0]

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, set_parsing_settings
 
-from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.errors import CGPOError, first_line, require
 
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
@@ -58,7 +58,7 @@ def _find(name: str) -> str:
     try:
         if path.is_file():
             require(
-                yaml.compose(path.read_text(encoding="utf-8")), f"{name} sets nothing. Add options, or leave it out."
+                yaml.safe_load(path.read_text(encoding="utf-8")), f"{name} sets nothing. Add options, or leave it out."
             )
     except yaml.YAMLError as error:
         raise CGPOError(
@@ -66,6 +66,12 @@ def _find(name: str) -> str:
         ) from None
     except UnicodeDecodeError:
         raise CGPOError(f"{name} is not UTF-8 text. Save it again as UTF-8.") from None
+    except CGPOError:
+        raise
+    except (RecursionError, ValueError) as error:
+        raise CGPOError(
+            f"{name} has a value that is too deep or too long to read ({first_line(error)[:80]}). Mend it."
+        ) from None
     return str(path)
 
 

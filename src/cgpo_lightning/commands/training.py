@@ -162,6 +162,8 @@ class Command(LightningCLI):
         path = pipeline.find_checkpoint(
             self.model, self.datamodule, self.trainer, self.config.ckpt_path, training=False
         )
+        if path:
+            log.info("Validating %s.", path)
         self.trainer.validate(self.model, datamodule=self.datamodule, ckpt_path=path)
 
     def build(self) -> None:
@@ -180,7 +182,7 @@ class Command(LightningCLI):
         options = self.datamodule.options
         words = ["--model", str(result.run.model), "--benchmark", options.validation_problems or "gsm8k"]
         words += ["--output", "results.jsonl", "--max_new_tokens", str(options.max_new_tokens)]
-        if not result.outcome or result.outcome["beats_start"]:
+        if not result.outcome or result.outcome.get("beats_start", True):
             print(f"Next: cgpo evaluate {shlex.join(words)}")
         if result.outcome:
             print(f"\n{result.outcome['text']}")

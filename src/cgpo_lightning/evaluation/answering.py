@@ -1,7 +1,7 @@
 """A policy's responses to problems, as the rows of a results file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,15 @@ class Answering:
         require(self.max_new_tokens >= 1, f"max_new_tokens={self.max_new_tokens} must be 1 or more.")
         require(self.temperature >= 0, f"temperature={self.temperature} must be 0 (greedy) or more.")
         require(0 < self.top_p <= 1, f"top_p={self.top_p} must be above 0 and at most 1.")
+
+    def settings(self, responder: Responder) -> dict[str, Any]:
+        """The columns of a results file that say how its responses were made."""
+        sampling = asdict(self) | {"seed": self.seed if self.temperature else None}
+        precision = {
+            "precision": str(responder.placement.dtype).removeprefix("torch."),
+            "quantization": responder.quantization,
+        }
+        return {"template": responder.prompter.name, "settings": sampling | precision}
 
     def __call__(
         self, responder: Responder, questions: Sequence[Question], advance: Advance = int

@@ -56,6 +56,12 @@ def _require_same_problems(base: Results, other: Results) -> None:
         f"{base.path} and {other.path} hold different problems ({len(base.outcomes):,} and {len(other.outcomes):,}, "
         f"of which {shared:,} are in both). Evaluate both models on the same problems, with the same question column.",
     )
+    unlike = sum(other.golds.get(problem, golds) != golds for problem, golds in base.golds.items())
+    require(
+        not unlike,
+        f"{base.path} and {other.path} were graded against different gold answers, on {unlike:,} of their problems. "
+        "Evaluate both on one file, or put the same answers in both and run `grade`.",
+    )
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -84,15 +90,26 @@ def _notes(everything: Sequence[Results], names: Sequence[str]) -> list[str]:
     source = f" ({', '.join(sorted(base.benchmarks))})" if base.benchmarks else ""
     notes = [f"Problems: {len(base.outcomes):,}{source}. Differences are in points, paired by problem."]
     for name, other in zip(names[1:], everything[1:], strict=True):
+        unlike = _unlike_settings(base, other)
         if difference(base.outcomes, other.outcomes).significantly_worse:
-            notes.append(f"{name} is significantly worse than the base.")
-        if base.templates and other.templates and base.templates != other.templates:
-            theirs, ours = (", ".join(map(repr, sorted(results.templates))) for results in (other, base))
             notes.append(
-                f"Warning: {name} was prompted with the template {theirs} and the base with {ours}, so the "
-                "difference includes the prompt's effect. Evaluate both with one template."
+                f"{name} scored significantly lower, under other settings."
+                if unlike
+                else f"{name} is significantly worse than the base."
+            )
+        if unlike:
+            notes.append(
+                f"Warning: {name} has {'; '.join(unlike)}. The difference includes the effect of that, so it does not "
+                "show which model is better. Evaluate both with the same settings."
             )
     return notes
+
+
+def _unlike_settings(base: Results, other: Results) -> list[str]:
+    """Those that both files record. Another seed is only another draw."""
+    names = sorted(base.settings.keys() & other.settings.keys() - {"seed"})
+    spelled = {name: [", ".join(map(repr, sorted(side.settings[name]))) for side in (other, base)] for name in names}
+    return [f"the {name} {theirs} and the base {ours}" for name, (theirs, ours) in spelled.items() if theirs != ours]
 
 
 def _as_text(table: Table) -> str:
@@ -128,6 +145,7 @@ def _option_value(results: Results, option: str) -> str:
     path = _run_config(results)
     try:
         value = yaml.safe_load(path.read_bytes())
+        require(value, f"{path} is empty. Restore the file that `fit` wrote.")
     except yaml.YAMLError as error:
         raise CGPOError(f"{path} is not valid YAML ({first_line(error)}). Restore the file that `fit` wrote.") from None
     for key in option.split("."):

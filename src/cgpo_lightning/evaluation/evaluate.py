@@ -17,6 +17,7 @@ from cgpo_lightning.evaluation.grade import Response, check_tests, write_graded
 from cgpo_lightning.evaluation.results import summarize
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization, fastest_dtype
 from cgpo_lightning.pairs.build import ids_digest
+from cgpo_lightning.pairs.options import DEFAULT_NEW_TOKENS
 from cgpo_lightning.problems.problem import Problem, require_gold
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import check_output
@@ -46,7 +47,7 @@ class Evaluation:
     top_p: float | None = None
     """By default 1."""
     max_new_tokens: int | None = None
-    """By default 2,048."""
+    """By default 1,024, as in `fit`."""
     limit: int | None = None
     """Take only the first problems."""
     grade: bool = True
@@ -71,7 +72,7 @@ class Evaluation:
     """Where responses are cached. By default, cgpo_lightning in the user's cache folder."""
 
     def __post_init__(self) -> None:
-        defaults = (4, 0.6, 0.95, 32768) if self.reasoning else (1, 0.0, 1.0, 2048)
+        defaults = (4, 0.6, 0.95, 32768) if self.reasoning else (1, 0.0, 1.0, DEFAULT_NEW_TOKENS)
         given = (self.samples, self.temperature, self.top_p, self.max_new_tokens)
         samples, temperature, top_p, length = (d if g is None else g for g, d in zip(given, defaults, strict=True))
         self._samples = int(samples)
@@ -139,7 +140,7 @@ class Evaluation:
 
     def _responses(self, stage: Stage, responder: Responder) -> Iterator[Response]:
         answers = (answer for table in stage.tables() for answer in table.to_pylist())
-        settings = {"model": responder.source.name, "benchmark": self.benchmark, "template": responder.prompter.name}
+        settings = {"model": responder.source.name, "benchmark": self.benchmark} | self._answering.settings(responder)
         for row, problem in self._rows():
             for answer in islice(answers, self._samples):
                 added: dict[str, Any] = ({"answer": problem.answer} if problem.answer else {}) | answer | settings

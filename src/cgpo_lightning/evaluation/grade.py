@@ -8,7 +8,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.evaluation.results import read_flag, row_id, summarize
+from cgpo_lightning.evaluation.results import gold_id, grader_column, read_flag, row_id, summarize
 from cgpo_lightning.grading import Gold, Grader, check_gradable
 from cgpo_lightning.grading.code import is_code, validate_tests
 from cgpo_lightning.problems.problem import read_gold
@@ -32,7 +32,7 @@ def grade(responses: str, output: str, response_column: str = "response", answer
     Args:
         responses: A JSONL, JSON, CSV, TSV or Parquet file. Each row has a response, and either an `answer` or the test
             columns of LeetCodeDataset or LiveCodeBench.
-        output: The .jsonl file to write: the same rows in the same order, with `correct` added.
+        output: The .jsonl file to write: the same rows in the same order, with `correct`, `grader` and `gold_id` added.
         response_column: The column that holds the response.
         answer_column: The column that holds the right answer, if it is not `answer`.
     """
@@ -93,8 +93,10 @@ def _graded_rows(responses: Iterator[Response], grader: Grader, bar: tqdm) -> It
     for batch in _batches(responses):
         verdicts = grader.grade([response.text for response in batch], [response.gold for response in batch])
         for response, correct in zip(batch, verdicts, strict=True):
-            kept = {name: cell for name, cell in response.row.original.items() if name.strip().lower() != "correct"}
-            yield {**kept, "correct": correct}
+            added = grader_column() | gold_id(response.gold) | {"correct": correct}
+            yield {
+                name: cell for name, cell in response.row.original.items() if name.strip().lower() not in added
+            } | added
         bar.update(len(batch))
 
 

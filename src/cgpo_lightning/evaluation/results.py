@@ -1,11 +1,13 @@
 """Read a results file: rows of responses, each with its verdict."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from cgpo_lightning.errors import require
+from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.statistics import accuracy
+from cgpo_lightning.grading import Gold, grader_identity
 from cgpo_lightning.problems.problem import QUESTION_COLUMNS, problem_id, read_gold, read_question
 from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.tables import Row, read_rows
@@ -21,24 +23,41 @@ class Results:
     """How many responses hit the length limit, or None if the file does not say."""
     models: frozenset[str]
     benchmarks: frozenset[str]
-    templates: frozenset[str]
+    settings: dict[str, set[str]]
+    """The values of each setting that the file records, such as the template, the length limit and the grader."""
+    golds: dict[str, set[str]]
+    """The ids of each problem's gold answers, where the file has them."""
+
+
+def gold_id(gold: Gold) -> dict[str, str]:
+    """The column of a results file that names what a response was graded against."""
+    return {"gold_id": digest(gold)[:16]}
+
+
+def grader_column() -> dict[str, str]:
+    return {"grader": f"built-in {grader_identity()[:8]}"}
 
 
 def read_results(path: str | Path) -> Results:
     outcomes: dict[str, list[bool]] = defaultdict(list)
-    settings: dict[str, set[str]] = {"model": set(), "benchmark": set(), "template": set()}
+    settings: dict[str, set[str]] = defaultdict(set)
+    golds: dict[str, set[str]] = defaultdict(set)
     cut_off = None
     for position, row in enumerate(read_rows(path)):
         correct = read_flag(row, "correct")
         require(correct is not None, f"{row.where}: no verdict in `correct`. {_grade_command(path)}")
-        outcomes[row_id(row, position)].append(bool(correct))
+        outcomes[problem := row_id(row, position)].append(bool(correct))
+        with suppress(CGPOError):  # another program's `answer` may be anything
+            if row.text("gold_id") or read_gold(row):
+                golds[problem].add(row.text("gold_id") or gold_id(read_gold(row))["gold_id"])
         if (was_cut_off := read_flag(row, "cut_off")) is not None:
             cut_off = (cut_off or 0) + was_cut_off
-        for column, values in settings.items():
-            if column in row:
-                values.add(str(row[column] or "default"))
+        columns = {name: row[name] or "default" for name in ("model", "benchmark", "template", "grader") if name in row}
+        for name, value in (columns | (row["settings"] if isinstance(row.get("settings"), dict) else {})).items():
+            settings[name].add(str(value))
     require(outcomes, f"{path} has no rows. Give a file that `evaluate` or `grade` wrote.")
-    return Results(Path(path).expanduser(), dict(outcomes), cut_off, *map(frozenset, settings.values()))
+    models, benchmarks = (frozenset(settings.pop(name, ())) for name in ("model", "benchmark"))
+    return Results(Path(path).expanduser(), dict(outcomes), cut_off, models, benchmarks, dict(settings), dict(golds))
 
 
 def read_outcomes(path: str | Path) -> dict[str, list[bool]]:

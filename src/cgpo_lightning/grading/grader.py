@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -38,6 +39,7 @@ def can_be_right(response: str, gold: Gold, *, cut_off: bool) -> bool:
     return not cut_off or is_code(gold) or marks_an_answer(response.rpartition("</think>")[2])
 
 
+@cache
 def grader_identity() -> str:
     """For the keys of cached verdicts, which must not outlive a change to the rules."""
     return digest([path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))])

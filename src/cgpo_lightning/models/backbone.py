@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cgpo_lightning.errors import first_line
+from cgpo_lightning.errors import first_line, require
 from cgpo_lightning.log import log
 from cgpo_lightning.models.attention import BLOCKED, IMPLEMENTATION, Attention, BlockedTree, FlashTree, choose_kernel
 from cgpo_lightning.models.batching import split_by_budget
@@ -22,6 +22,7 @@ from cgpo_lightning.models.substitution import substituted
 from cgpo_lightning.models.tree import Ids, Packed, joined, pack_rows, pack_tree
 
 PLAIN = "plain"
+NOT_FINITE = "The model's output is not finite: its weights hold NaN or infinity, or they overflow. Use other weights."
 PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 """The mean absolute difference between the two paths: nats a token, or deviations of a reward model's states."""
 
@@ -125,6 +126,8 @@ class Backbone(nn.Module):
         """Take the tree if the config allows it and a probe scores the same both ways, here and on all other ranks."""
         kernel = choose_kernel(self.placement.device, self.placement.dtype)
         reason = obstacle(self.hf, kernel)
+        with torch.no_grad():
+            require(all_agree(bool(self._probe_values([range(1, 4)]).isfinite().all())), NOT_FINITE)
         if all_agree(reason is None) and all_agree((reason := self._probe(kernel)) is None):
             log.info("%s runs on the prefix tree, with the %s attention kernel.", type(self.hf).__name__, kernel)
         else:

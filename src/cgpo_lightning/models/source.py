@@ -1,16 +1,27 @@
 """Where a model comes from, and all that can be known about it without loading weights."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, Literal
 
 import torch
-from huggingface_hub.errors import HFValidationError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError, HTTPError, RemoteEntryNotFoundError
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 from transformers.utils import cached_file
 
 from cgpo_lightning.errors import CGPOError, first_line, require, require_package
@@ -20,6 +31,10 @@ Quantization = Literal["4bit", "8bit"]
 RECIPE_FILE = "cgpo.json"
 """In an export: the template and the settings that it was trained with."""
 _IDENTIFYING_SUFFIXES = {".safetensors", ".bin", ".json", ".model", ".txt"}
+_COMPANIONS = """config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
+    added_tokens.json tokenizer.model spiece.model tekken.json vocab.json vocab.txt merges.txt chat_template.jinja
+    chat_template.json preprocessor_config.json processor_config.json video_preprocessor_config.json LICENSE LICENSE.txt
+    NOTICE"""
 
 
 @dataclass(frozen=True)
@@ -72,7 +87,19 @@ class ModelSource:
             return AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
 
     @cached_property
+    def companions(self) -> list[Path]:
+        """The files that belong with the weights, and that an export carries over."""
+        return [path for name in _COMPANIONS.split() if (path := self.file(name))]
+
+    @cached_property
+    def chat_template(self) -> Any:
+        """As it is stored."""
+        path = self.file("chat_template.jinja")
+        return path.read_text(encoding="utf-8") if path else self.json("tokenizer_config.json").get("chat_template")
+
+    @cached_property
     def tokenizer(self) -> Any:
+        _ = self.config, self.companions  # fetched first, so that an outage cannot pass for a missing chat template
         with self._explained():
             tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
         ids = tokenizer.encode("the sum of 1 and 2", add_special_tokens=False)
@@ -101,11 +128,37 @@ class ModelSource:
         ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
         return frozenset(i for i in ids if i is not None and 0 <= i < self.vocabulary_size)
 
+    @property
+    def trained_template(self) -> str | None:
+        """The `data.template` of an export."""
+        return self.json(RECIPE_FILE).get("template")
+
     def json(self, filename: str) -> dict[str, Any]:
         """One of the model's JSON files, or {} if it has none of that name."""
-        with self._explained():
-            path = cached_file(self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False)
-            return json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
+        path = self.file(filename)
+        try:
+            return dict(json.loads(path.read_bytes())) if path else {}
+        except (ValueError, TypeError) as error:
+            raise CGPOError(
+                f"{path} is empty or is not valid JSON. Restore it, or download the model again."
+            ) from error
+
+    def file(self, filename: str) -> Path | None:
+        """None only if the model is known to have no such file. transformers also takes an outage to mean that."""
+        if self.local:
+            return path if (path := Path(self.name, filename)).is_file() else None
+        cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
+        if cached is not None or is_offline_mode():
+            return Path(cached) if isinstance(cached, str) else None
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except RemoteEntryNotFoundError:
+            return None
+        except (OSError, HTTPError) as error:
+            raise CGPOError(
+                f"Cannot fetch {filename} of {self.name} from the hub ({first_line(error.__cause__ or error)[:120]}). "
+                "Run again once it answers. To use only what is cached, set HF_HUB_OFFLINE=1."
+            ) from error
 
     def identity(self, cache: Path) -> str:
         """The hub commit, or a hash of the folder's weights, config and tokenizer."""
@@ -120,9 +173,11 @@ class ModelSource:
         placement: Placement | None = None,
         *,
         quantization: Quantization | None = None,
-        model_class: Any = AutoModelForCausalLM,
+        model_class: Any = None,
     ) -> Any:
         """The weights, in eval mode. With no placement they stay as stored, mapped from the disk and not copied."""
+        wrapper = hasattr(self.config, "vision_config") and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        model_class = model_class or (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM)
         options: dict[str, Any] = {"dtype": placement.dtype if placement else "auto"}
         if placement and (placement.spread or quantization):
             require_package("accelerate", extra="small", purpose="Spreading or quantizing a model")
@@ -150,14 +205,26 @@ class ModelSource:
             yield
         except CGPOError:
             raise
-        except (OSError, ValueError) as error:
-            if getattr(error, "errno", None):  # a full disk, say: not the model's fault
+        except (SafetensorError, EOFError, UnpicklingError) as error:
+            raise CGPOError(
+                f"A weights file of {self.name} is cut short or damaged ({first_line(error)[:120]}). Copy or download "
+                "it again."
+            ) from error
+        except (OSError, ValueError, HTTPError, RuntimeError) as error:
+            if getattr(error, "errno", None) or "memory" in str(error):  # a full disk, say: not the model's fault
                 raise
             raise CGPOError(f"Cannot load the model {self.name}: {_cause(error)}") from error
 
 
+_DROPPED = re.compile("Consistency check failed|peer closed connection|CAS service error")
+
+
 def _cause(error: Exception) -> str:
     text = str(error)
+    if any(
+        isinstance(e, HTTPError) and not isinstance(e, OSError) for e in (error, error.__cause__)
+    ) or _DROPPED.search(text):
+        return "the download was cut off. Check the network, and run again."
     if "gated" in text:
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "couldn't connect" in text or "offline" in text:

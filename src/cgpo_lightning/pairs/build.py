@@ -41,6 +41,8 @@ class Build:
     rank: int = 0
     world_size: int = 1
     part: Round = field(default_factory=Round)
+    job: str = ""
+    """A random name that the ranks of this build share."""
     summary: Summary = field(default_factory=Summary)
 
     def drafts(self) -> Iterator[pa.Table]:

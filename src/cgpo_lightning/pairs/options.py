@@ -13,6 +13,7 @@ from cgpo_lightning.rewards import Reward
 from cgpo_lightning.storage.tables import InMemory
 
 MAX_SAMPLES_PER_PROBLEM = 4096
+DEFAULT_NEW_TOKENS = 1024
 AUTO: Any = None
 """The default of an option whose value depends on the recipe."""
 
@@ -37,12 +38,12 @@ class DataOptions:
     reward, the problems' answers are used by the verified recipe, which trains on the responses that are right."""
     rounds: int = AUTO
     """Divide the samples into this many rounds, each made by the model that the round before trained. By default 1
-    with a reward, and else up to 4."""
+    with a reward, and else up to 8."""
     samples_per_problem: int = 1
     """Responses sampled for each problem. Each gives at most one pair for each fork."""
     temperature: float = AUTO
     """For sampling and for confidences. By default 0.7 with a reward (the paper states none), and else 0.3."""
-    max_new_tokens: int = 1024
+    max_new_tokens: int = DEFAULT_NEW_TOKENS
     """The longest response, with its branch."""
     max_length: int | None = None
     """The longest prompt plus response. By default, the model's context. Over-long rows are left out and counted."""

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from cgpo_lightning import method
 from cgpo_lightning.errors import require
+from cgpo_lightning.log import log
 from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.pairs.branches import grow_branches
 from cgpo_lightning.pairs.build import Build
@@ -16,6 +17,7 @@ from cgpo_lightning.pairs.forks import Forks
 from cgpo_lightning.pairs.schema import SIDES
 from cgpo_lightning.rewards import Fork, Reward, RolloutReward
 from cgpo_lightning.storage.cache import digest
+from cgpo_lightning.storage.fingerprint import Unidentifiable
 from cgpo_lightning.storage.shards import Advance, Stage
 
 _FORKS_PER_CALL = 256
@@ -29,6 +31,13 @@ class PaperBuild(Build):
 
     def check(self) -> None:
         self.reward.check([prompt.problem for prompt in self.prompts])
+        try:
+            digest(identity := self.reward.identity(self.cache))
+        except (Unidentifiable, TypeError) as error:
+            identity = self.job  # which no other build has
+            name = type(self.reward).__name__
+            log.info("The scores of %s are not reused, since %s. To cache them, override `identity`.", name, error)
+        self._reward_identity = identity
 
     def grow(self, threshold: float) -> Iterator[pa.Table]:
         forks = Forks(self, range(len(self.prompts)))
@@ -54,7 +63,7 @@ class PaperBuild(Build):
 
     def _rewards(self, forks: Forks) -> Stage:
         reward, count = self.reward, self.options.candidates
-        key = *forks.key, (reward.identity(self.cache), self.problems_digest, count)
+        key = *forks.key, (self._reward_identity, self.problems_digest, count)
         if not reward.uses_policy:
             self.responder.release()
         try:

@@ -70,7 +70,7 @@ class VerifiedBuild(Build):
     def _roll_out(self, forks: Forks, span: range, advance: Advance) -> pa.Table:
         """For each fork: the places of the candidates that were tried, and each one's ids, confidences and verdict."""
         count, stop_ids = self.options.candidates, self.responder.stop_ids
-        trials, requests = [], {}
+        trials, requests = list[tuple[int, Fork, int, list[int], list[float]]](), {}
         for index, fork, response in zip(span, forks.read(span, count + 1), forks.responses(span), strict=True):
             sampled = response["response_ids"][len(fork.response_ids)]
             for place in [n for n, token in enumerate(fork.candidate_ids) if token != sampled][:count]:

@@ -21,8 +21,8 @@ def arithmetic_rows(source: str, default_split: str = "train") -> Iterator[Row] 
     match = _SOURCE.fullmatch(source)
     if not match:
         return None
-    count = int(match[2] or DEFAULT_COUNT)
-    require(count <= MAX_COUNT, f"{source}: the built-in set gives at most {MAX_COUNT:,} problems; ask for fewer.")
+    count = int((match[2] or str(DEFAULT_COUNT))[:20])
+    require(count <= MAX_COUNT, f"{source[:40]}: the built-in set gives at most {MAX_COUNT:,} problems; ask for fewer.")
     return _rows(match[1] or default_split, count, source)
 
 

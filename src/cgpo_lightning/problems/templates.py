@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,43 @@ import jinja2
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.problems.problem import Messages, Problem
 
+PROMPT_DATE = datetime(2024, 7, 26)
+"""What a chat template gets as today's date, so that prompts stay the same from day to day. It is Llama 3's default."""
+_DATE_FIELDS = "".join(f" | replace('%{key}', '{PROMPT_DATE:%{key}}')" for key in [*"aAbBdDeFHIjmMpSTyYzZ", "-d", "-m"])
+_FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FIELDS + " }}{% endmacro %}{{ '' }}"
 SLOT = "{question}"
 BOXED = "Please reason step by step, and put your final answer within \\boxed{}."
 _ALPACA = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
     "### Instruction:\n{question}\n\n### Response:"
 )
+_PLAIN_CHAT = """{%- set state = namespace(system='') -%}
+{%- for message in messages -%}
+  {%- if message['role'] == 'system' -%}
+    {%- set state.system = state.system + message['content'] + '\\n\\n' -%}
+  {%- elif message['role'] == 'user' -%}
+    {%- set question = state.system + (message['content'] | trim) -%}
+    {%- set state.system = '' -%}
+    {{- FILLED -}}
+  {%- else -%}
+    {{- message['content'] + END -}}
+  {%- endif -%}
+{%- endfor -%}"""
+_AROUND_THE_QUESTION = """{#- The last question is worded as in training. -#}
+{%- set cgpo = namespace(last=-1, messages=[]) -%}
+{%- for message in messages -%}
+  {%- if message['role'] == 'user' -%}{%- set cgpo.last = loop.index0 -%}{%- endif -%}
+{%- endfor -%}
+{%- for message in messages -%}
+  {%- if loop.index0 == cgpo.last and message['content'] is string -%}
+    {%- set question = message['content'] | trim -%}
+    {%- set cgpo.messages = cgpo.messages + [{'role': 'user', 'content': FILLED}] -%}
+  {%- else -%}
+    {%- set cgpo.messages = cgpo.messages + [message] -%}
+  {%- endif -%}
+{%- endfor -%}
+{%- set messages = cgpo.messages -%}
+{#- The model's own template follows. #}{{- '' }}"""
 
 
 @dataclass(frozen=True)
@@ -57,6 +89,8 @@ class Prompter:
 
     def __init__(self, tokenizer: Any, template: str | None) -> None:
         self.tokenizer = tokenizer
+        if isinstance(tokenizer.chat_template, str):  # an export words the question itself, which `text` does here
+            tokenizer.chat_template = tokenizer.chat_template.rpartition(_AROUND_THE_QUESTION.rpartition("\n")[2])[2]
         self.name = template or "chat"
         self.template = find_template(self.name)
 
@@ -89,11 +123,16 @@ class Prompter:
         added = self.tokenizer.get_added_vocab()
         return next((i for token, i in added.items() if token.strip() and closing.startswith(token)), None)
 
-    def as_chat_template(self) -> str:
-        """Jinja that renders this template, for the export of a model that has no chat template."""
-        parts = [json.dumps(part, ensure_ascii=False) for part in self.template.text.split(SLOT)]
-        bos = "{{ bos_token }}" if self._bos and not self.template.text.startswith(self.tokenizer.bos_token) else ""
-        return bos + "{{ " + " + messages[-1]['content'] + ".join(parts) + " }}"
+    def as_chat_template(self) -> str | None:
+        """Jinja that renders the prompts that `text` does, for the export."""
+        if self.name == "chat":
+            return self.tokenizer.chat_template
+        filled = " + question + ".join(json.dumps(part, ensure_ascii=False) for part in self.template.text.split(SLOT))
+        if self.template.chat:
+            return _AROUND_THE_QUESTION.replace("FILLED", filled) + self.tokenizer.get_chat_template()
+        bos = "{{- bos_token -}}" if self._bos and not self.template.text.startswith(self.tokenizer.bos_token) else ""
+        end = json.dumps(self.template.stop_token or self.tokenizer.eos_token or "", ensure_ascii=False)
+        return bos + _PLAIN_CHAT.replace("END", end).replace("FILLED", filled)
 
     @cached_property
     def _bos(self) -> list[int]:
@@ -107,6 +146,7 @@ class Prompter:
             f"or text that holds {SLOT}.",
         )
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            template = _FIXED_DATE + self.tokenizer.get_chat_template()
+            return self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
         except jinja2.TemplateError as error:
             raise CGPOError(f"{where}: the chat template refuses these messages ({error}). Mend the roles.") from None

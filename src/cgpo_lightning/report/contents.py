@@ -11,6 +11,7 @@ import yaml
 from cgpo_lightning.errors import CGPOError, first_line
 from cgpo_lightning.evaluation.statistics import Accuracy, Difference, Outcome
 from cgpo_lightning.run import Run
+from cgpo_lightning.sharing import flattened, shareable
 from cgpo_lightning.storage.tables import read_rows
 
 
@@ -24,8 +25,12 @@ class RunContents:
 
 
 def read_run(run: Run) -> RunContents:
+    config = _read_config(run.config) if run.config.exists() else {}
+    config |= {
+        name: value for name, value in flattened(run.notes().get("options", {})).items() if name in config or not config
+    }
     return RunContents(
-        _read_config(run.config) if run.config.exists() else run.notes().get("options", {}),
+        shareable(config),
         _read_metrics(run.metrics) if run.metrics.exists() else {},
         _read_outcome(run.outcome) if run.outcome.exists() else None,
     )
@@ -33,17 +38,9 @@ def read_run(run: Run) -> RunContents:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        return _flatten(dict(yaml.safe_load(path.read_bytes()) or {}))
-    except (OSError, yaml.YAMLError, ValueError, TypeError) as error:
+        return flattened(dict(yaml.safe_load(path.read_bytes()) or {}))
+    except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise CGPOError(f"{path} is not a config ({first_line(error)}). Correct it, or move it away.") from None
-
-
-def _flatten(options: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in options.items():
-        inner = prefix if name == "init_args" and prefix in ("model.", "data.") else f"{prefix}{name}."
-        flat |= _flatten(value, inner) if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
 
 
 def _read_metrics(path: Path) -> dict[str, list[tuple[float, float]]]:

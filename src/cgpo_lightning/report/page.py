@@ -14,6 +14,7 @@ from cgpo_lightning.report.kinds import KINDS
 from cgpo_lightning.report.pair_statistics import PairStatistics
 from cgpo_lightning.report.sample import SEED, Sample
 from cgpo_lightning.run import Run
+from cgpo_lightning.sharing import HIDDEN
 from cgpo_lightning.storage.atomic import write_text
 
 
@@ -75,6 +76,7 @@ def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
     templates.filters["number"] = lambda value, spec=",": format(value, spec).replace("-", "−")
     return templates.get_template("page.html").render(
         name=source.resolve().name,
+        hidden=HIDDEN,
         is_run=source.is_dir(),
         run=run,
         summary=summary,

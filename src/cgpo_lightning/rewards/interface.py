@@ -1,12 +1,12 @@
 """What a reward is given, and what it returns."""
 
 import inspect
-import marshal
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import MemberDescriptorType
 from typing import Any
 
 from cgpo_lightning.problems.problem import Problem
@@ -60,21 +60,35 @@ class Reward(ABC):
         """Free whatever `score` loaded."""
 
     def description(self) -> dict[str, Any]:
-        """The class and its plain arguments, for the model card and for refusing a changed reward on resume."""
+        """The class and its plain arguments, for loggers and for finding the run to resume."""
         names = inspect.signature(type(self)).parameters
         plain = {name: value for name in names if isinstance(value := getattr(self, name, None), int | float | str)}
         return {"class": type(self).__name__} | plain
 
     def identity(self, cache: Path) -> Any:
-        """All that the scores depend on, for the cache key: by default the attributes and the source files."""
-        arguments = {f.name: getattr(self, f.name) for f in fields(self)} if is_dataclass(self) else vars(self)
-        classes = [kind for kind in type(self).__mro__ if kind not in Reward.__mro__]
-        return type(self).__qualname__, digest(arguments), [_source(kind) for kind in classes]
+        """All that the scores depend on. By default that is the attributes and the code, with the helpers it calls."""
+        sources = [_source(kind) for kind in type(self).__mro__ if is_built_in(kind) and kind not in Reward.__mro__]
+        if is_built_in(type(self)):
+            return type(self).__qualname__, digest(self.attributes()), sources
+        return type(self), self.attributes(), sources
+
+    def attributes(self) -> dict[str, Any]:
+        """Those of the instance, less what a `cached_property` derived from the others."""
+        kinds = type(self).__mro__
+        names = {
+            *vars(self),
+            *(name for kind in kinds for name, v in vars(kind).items() if isinstance(v, MemberDescriptorType)),
+        }
+        return {
+            n: getattr(self, n, None)
+            for n in sorted(names)
+            if not isinstance(getattr(type(self), n, None), cached_property)
+        }
+
+
+def is_built_in(definition: Any) -> bool:
+    return definition.__module__.startswith("cgpo_lightning.")
 
 
 def _source(kind: type) -> str:
-    file = getattr(inspect.getmodule(kind), "__file__", None)
-    if file and Path(file).is_file():
-        return _SAME_SCORES.get(key := digest(Path(file).read_bytes()), key)
-    # A class from a notebook has no file, so its compiled methods stand in.
-    return digest([marshal.dumps(value.__code__, 2) for value in vars(kind).values() if inspect.isfunction(value)])
+    return _SAME_SCORES.get(key := digest(Path(inspect.getfile(kind)).read_bytes()), key)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cgpo_lightning.errors import require
 from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.cpu.prepack import prepacked
@@ -118,10 +117,6 @@ class _Batch:
         finished = [
             complete(ids[i, :n].tolist(), confidences[i, :n].tolist(), self.decoding) for i, n in enumerate(counts)
         ]
-        require(
-            all(confidences[i, :n].isfinite().all() for i, n in enumerate(counts)),
-            "The model's logits are not finite. Check its weights, or run in fp32.",
-        )
         if self.decoding.top_tokens:
             attach_top_tokens(finished, self.model.head.logits(self.lowest_state[slots]), self.decoding)
         self.completions.update(zip(map(self.active.pop, slots), finished, strict=True))

@@ -1,9 +1,12 @@
 """What a sampler is asked, and what it answers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from cgpo_lightning.errors import require
+from cgpo_lightning.models.backbone import NOT_FINITE
 from cgpo_lightning.models.tree import Ids
 
 Finish = Literal["eos", "length", "threshold"]
@@ -53,6 +56,7 @@ class Sampler(Protocol):
 
 def complete(ids: list[int], confidences: list[float], decoding: Decoding) -> Completion:
     """The completion of a sequence whose last drawn token ended it."""
+    require(all(map(math.isfinite, confidences)), NOT_FINITE)
     if confidences[-1] < decoding.threshold:
         return Completion(ids[:-1], confidences[:-1], "threshold")
     return Completion(ids, confidences, "eos" if ids[-1] in decoding.stop_ids else "length")

@@ -11,7 +11,7 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import release_memory
-from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization
+from cgpo_lightning.models.source import ModelSource, Placement, Quantization
 from cgpo_lightning.models.tree import Ids
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.templates import Prompter
@@ -45,7 +45,7 @@ class Responder:
     ) -> None:
         self.source, self.placement, self.slots, self.quantization = source, placement, slots, quantization
         self.tokenizer = source.tokenizer
-        self.prompter = Prompter(self.tokenizer, template or source.json(RECIPE_FILE).get("template"))
+        self.prompter = Prompter(self.tokenizer, template or source.trained_template)
         self.max_length = min(max_length or source.context_length, source.context_length)
         self.stop_ids = source.eos_ids | {i for i in [self.prompter.end_of_turn_id] if i is not None}
         self.slots_used: int | None = None

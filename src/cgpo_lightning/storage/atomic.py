@@ -58,8 +58,21 @@ def check_output(path: Path, inputs: Iterable[str | Path | None], suffixes: tupl
         path.resolve() not in {Path(source).expanduser().resolve() for source in inputs if source},
         f"{path} is an input file itself. Choose another name for the output, so that the original is kept.",
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    require(os.access(path.parent, os.W_OK), f"{path.parent} cannot be written to. Choose another folder.")
+    require_writable(path.parent, "Choose another folder.")
+
+
+def require_writable(folder: Path, remedy: str) -> None:
+    """Refuse a folder that cannot be written to or made. This makes nothing."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    require(nearest.is_dir(), f"{nearest} is a file, where a folder is needed. {remedy}")
+    require(os.access(nearest, os.W_OK | os.X_OK), f"{nearest} cannot be written to. {remedy}")
+
+
+def merge_into(draft: Path, folder: Path) -> None:
+    """Move the files of `draft` into `folder`, and leave the other files there alone."""
+    for file in sorted(path for path in draft.rglob("*") if path.is_file()):
+        (target := folder / file.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
+        publish(file, target)
 
 
 def write_text(path: Path, text: str) -> None:

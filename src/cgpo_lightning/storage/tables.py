@@ -5,8 +5,10 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import closing
 from decimal import Decimal
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,7 +19,7 @@ import pyarrow.parquet as pq
 from cgpo_lightning.errors import CGPOError, first_line, require, require_package
 from cgpo_lightning.storage.atomic import atomic
 
-MAX_CSV_CELL = 2**26  # characters
+MAX_CSV_CELL, MAX_LINE, MAX_JSON_LIST = 2**26, 2**28, 2**28  # characters
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TITLE_HINT = "If a title sits above the header, delete it."
@@ -38,7 +40,7 @@ class Row(dict[str, Any]):
         if isinstance(value, float | Decimal):
             value = format(Decimal(str(value)).normalize(), "f") if value == value else None
         elif isinstance(value, int):
-            value = str(value)
+            value = str(value) if abs(value) < 2**64 else format(Decimal(value), "f")
         if value is not None and not isinstance(value, str):
             raise CGPOError(f"{self.where}: `{column}` holds a {type(value).__name__}; it must be text or a number.")
         if value and _SURROGATE.search(value):
@@ -104,6 +106,16 @@ def _open_text(path: Path) -> TextIO:
     )
 
 
+def _lines(path: Path) -> Generator[str, None, None]:
+    with _open_text(path) as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+            require(
+                len(line) <= MAX_LINE,
+                f"{path}, line {number} is over the limit of {MAX_LINE:,} characters. Split or delete it.",
+            )
+            yield line
+
+
 def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
     try:
         return json.loads(text)
@@ -111,6 +123,14 @@ def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
         raise CGPOError(
             f"{path}, line {first_line_number + error.lineno - 1}: not valid JSON ({error.msg}). "
             "A .jsonl file holds one object a line, and a .json file one list of objects."
+        ) from None
+    except RecursionError:
+        raise CGPOError(
+            f"{path}, line {first_line_number}: lists or objects are nested too deeply. Flatten them."
+        ) from None
+    except ValueError:
+        raise CGPOError(
+            f"{path}, from line {first_line_number}: a number has more than 4,300 digits. Put quotes around it."
         ) from None
 
 
@@ -120,25 +140,25 @@ def _object_row(value: Any, where: str) -> Row:
 
 
 def _jsonl_rows(path: Path) -> Iterator[Row]:
-    with _open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield _object_row(_parse_json(line.rstrip(), path, number), f"{path}, line {number}")
+    for number, line in enumerate(_lines(path), 1):
+        if line.strip():
+            yield _object_row(_parse_json(line.rstrip(), path, number), f"{path}, line {number}")
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
     with _open_text(path) as file:
-        text = file.read()
-    if not text.lstrip().startswith("["):  # `datasets` and pandas write JSON lines under this name
-        yield from _jsonl_rows(path)
-        return
+        if not (text := file.read(2**16)).lstrip().startswith("["):  # `datasets` and pandas write JSON lines so too
+            yield from _jsonl_rows(path)
+            return
+        text += file.read(MAX_JSON_LIST)
+        require(not file.read(1), f"{path} is over the limit of {MAX_JSON_LIST:,} characters. Save it as .jsonl.")
     for number, value in enumerate(_parse_json(text, path, 1), 1):
         yield _object_row(value, f"{path}, row {number}")
 
 
 def _csv_rows(path: Path) -> Iterator[Row]:
     csv.field_size_limit(MAX_CSV_CELL)
-    with _open_text(path) as file:
+    with closing(_lines(path)) as file:
         skipped, top = next(((n, line) for n, line in enumerate(file) if line.strip(",;\t \n")), (0, ""))
         delimiter = max("\t,;" if ".tsv" in path.suffixes else ",;\t", key=top.count)
         reader = csv.reader(chain([top], file), delimiter=delimiter, strict=True)

@@ -11,9 +11,10 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from tqdm.auto import tqdm
 
+from cgpo_lightning.errors import require
 from cgpo_lightning.evaluation.answering import Answering, Question
-from cgpo_lightning.evaluation.results import read_outcomes
-from cgpo_lightning.evaluation.statistics import Outcome, accuracy, best_by_cross_validation, difference
+from cgpo_lightning.evaluation.results import gold_id, grader_column, read_outcomes
+from cgpo_lightning.evaluation.statistics import Outcome, Outcomes, accuracy, best_by_cross_validation, difference
 from cgpo_lightning.grading import Grader
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import release_memory
@@ -21,7 +22,7 @@ from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.run import Run
 from cgpo_lightning.sampling.responder import Responder, make_sampler
 from cgpo_lightning.storage.atomic import atomic, write_json
-from cgpo_lightning.storage.tables import write_jsonl
+from cgpo_lightning.storage.tables import read_rows, write_jsonl
 from cgpo_lightning.training.ranks import Ranks
 from cgpo_lightning.training.sharding import unsharded
 
@@ -41,22 +42,38 @@ def measure(
         _decoding_with(responder, model, ranks),
         tqdm(desc="accuracy", total=len(share), leave=False, disable=ranks.rank > 0 or None) as bar,
     ):
-        answers = Answering(max_new_tokens=max_new_tokens)(responder, questions, bar.update)
+        answering = Answering(max_new_tokens=max_new_tokens)
+        answers = answering(responder, questions, bar.update)
     with Grader() as grader:
         verdicts = grader.grade([answer["response"] for answer in answers], [problem.gold for problem in share])
     tokens = sum(ranks.gather(responder.usage["tokens"]))
     shares = ranks.gather([answer | {"correct": correct} for answer, correct in zip(answers, verdicts, strict=True)])
     outcomes: dict[str, list[bool]] = {}
-    rows = []
+    rows, settings = [], answering.settings(responder) | grader_column()
     for index, problem in enumerate(problems):
         answer = shares[index % ranks.size][index // ranks.size]
         outcomes.setdefault(problem.id, []).append(answer["correct"])
         rows.append(
-            {"question": problem.question, "answer": problem.answer, "template": responder.prompter.name} | answer
+            {"question": problem.question, "answer": problem.answer} | settings | gold_id(problem.gold) | answer
         )
     if output and ranks.rank == 0:
         write_jsonl(output, rows)
     return {"val/accuracy": accuracy(outcomes).value, "val/response_tokens": tokens / len(problems)}
+
+
+def require_same_problems(run: Run, problems: Sequence[Problem], *, regrade: bool = True) -> None:
+    """All of a run's accuracies must rest on the same answers. An earlier grader's verdicts are made again."""
+    paths = [path for path in (run.results("before"), *run.step_results().values()) if path.exists()]
+    for path in paths if problems else ():
+        rows = [row.original for row in read_rows(path)]
+        require(
+            [(row["question"], row["answer"]) for row in rows] == [(p.question, p.answer) for p in problems],
+            f"The content of data.validation_problems changed since {path} was written. Restore it, or start anew.",
+        )
+        if regrade and rows[0].get("grader") != grader_column()["grader"]:
+            with Grader() as grader:
+                verdicts = grader.grade([row["response"] for row in rows], [problem.gold for problem in problems])
+            write_jsonl(path, ({**row, **grader_column(), "correct": v} for row, v in zip(rows, verdicts, strict=True)))
 
 
 def most_accurate_step(run: Run) -> int:
@@ -69,6 +86,7 @@ def conclude(run: Run, final: Path, step: int, *, chosen_by_accuracy: bool = Fal
     if final != run.results("after"):
         with atomic(run.results("after")) as draft:
             shutil.copyfile(final, draft)
+    after: Outcomes
     before, after, note = read_outcomes(run.results("before")), read_outcomes(final), ""
     own, rivals = accuracy(after).value, run.step_results() if chosen_by_accuracy else {}
     if len(rivals) > 1:

@@ -45,10 +45,10 @@ class FolderCheckpointIO(CheckpointIO):
             data, step = trainer.datamodule, trainer.global_step
             align_loops(meta["loops"], step, *data.round.position(step, data.order.steps_per_epoch))
         writers = Ranks(torch.device("cpu")) if model.mesh is None else model.ranks
-        write_checkpoint(Path(path), tensors, meta, writers)
+        write_checkpoint(Path(path).expanduser(), tensors, meta, writers)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        path, trainer = Path(path), self.trainer
+        path, trainer = Path(path).expanduser(), self.trainer
         meta, module = read_meta(path), trainer.lightning_module
         training = trainer.state.fn == "fit"
         require_same_options(meta["cgpo"]["options"], run_record(trainer)["options"], path, training=training)

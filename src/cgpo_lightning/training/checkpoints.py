@@ -25,6 +25,12 @@ WEIGHTS = "weights/"
 """The keys of the Hugging Face model's weights start with this."""
 
 
+class DamagedCheckpoint(CGPOError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is damaged: {cause}. Use an earlier checkpoint.")
+        self.cause = cause
+
+
 def write_checkpoint(path: Path, tensors: dict[str, Tensor], meta: dict[str, Any], writers: Ranks) -> None:
     """Atomically. `writers` are the ranks that hold shards."""
     require(
@@ -52,10 +58,12 @@ def write_checkpoint(path: Path, tensors: dict[str, Tensor], meta: dict[str, Any
 def read_meta(path: Path) -> dict[str, Any]:
     """Everything but the tensors, in the present format."""
     require(
-        (path / META).is_file(), f"{path} is not a checkpoint. Name a folder such as RUN/checkpoints/step-100.ckpt."
+        (path / META).is_file() or (path.is_dir() and path.suffix == ".ckpt"),
+        f"{path} is not a checkpoint. Name a folder such as RUN/checkpoints/step-100.ckpt.",
     )
-    meta = torch.load(path / META, weights_only=True, map_location="cpu")
-    record = meta["cgpo"]
+    with _reading(path, META):
+        meta = torch.load(path / META, weights_only=True, map_location="cpu")
+        record = meta["cgpo"]
     require(record["format_version"] <= FORMAT_VERSION, f"{path} is from a newer release. Upgrade cgpo-lightning.")
     if record["format_version"] == 1:  # it knew one class, one fork rule and one round, and kept no hyperparameters
         options = {k.removeprefix("model."): v for k, v in record["options"].items() if k.startswith("model.")}
@@ -67,7 +75,31 @@ def read_meta(path: Path) -> dict[str, Any]:
 
 def stored_tensors(path: Path) -> dict[str, Any]:
     """The size and properties of each tensor, by its key."""
-    return dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    return _index(path).state_dict_metadata
+
+
+def require_intact(path: Path) -> None:
+    """Check all that can be checked without reading the tensors."""
+    read_meta(path)
+    for item in _index(path).storage_data.values():
+        with _reading(path, item.relative_path):
+            if (path / item.relative_path).stat().st_size < item.offset + item.length:
+                raise EOFError
+
+
+def _index(path: Path) -> Any:
+    with _reading(path, ".metadata"):
+        return dcp.FileSystemReader(path).read_metadata()
+
+
+@contextmanager
+def _reading(path: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        raise DamagedCheckpoint(path, f"its {name} is missing, cut short or unreadable") from error
 
 
 def read_into(tensors: dict[str, Tensor], path: Path, *, sharded: bool = False) -> dict[str, Tensor]:
@@ -79,11 +111,11 @@ def read_into(tensors: dict[str, Tensor], path: Path, *, sharded: bool = False) 
     return tensors
 
 
-def read_weights(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The trained weights, unsharded, on the CPU. The optimizer's state is not read."""
-    sizes = {key: item.size for key, item in stored_tensors(path).items() if key.startswith(WEIGHTS)}
-    tensors = read_into({key: torch.empty(size, dtype=dtype) for key, size in sizes.items()}, path)
-    return {key.removeprefix(WEIGHTS): tensor for key, tensor in tensors.items()}
+def read_weights(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """The trained weights one by one, unsharded and in fp32, on the CPU. The optimizer's state is not read."""
+    for key, item in stored_tensors(path).items():
+        if key.startswith(WEIGHTS):
+            yield key.removeprefix(WEIGHTS), read_into({key: torch.empty(item.size)}, path)[key]
 
 
 def _cause(error: BaseException) -> BaseException:

@@ -8,8 +8,8 @@ from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.problems.problem import read_problems
 from cgpo_lightning.storage.tables import read_rows
 
-_MOST_ROUNDS, _LEAST_SAMPLES_A_ROUND = 4, 80
-_RATE_TIMES_WIDTH = 5e-5 * 576  # tuned at a width of 576. Adam's best rate falls in proportion to the width.
+_MOST_ROUNDS, _LEAST_SAMPLES_A_ROUND = 8, 70
+_RATE_TIMES_WIDTH = 2.5e-5 * 576  # tuned at a width of 576. Adam's best rate falls in proportion to the width.
 
 
 def settle_defaults(trainer: Any, module: Any, data: Any, *, rounds: bool) -> None:

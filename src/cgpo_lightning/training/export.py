@@ -1,41 +1,79 @@
-"""Trained weights to a Hugging Face folder that needs nothing from this package."""
+"""A Hugging Face folder that needs nothing from this package: the source's own files, with new weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
 
 import torch
-import yaml
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HTTPError
 from torch import Tensor
 
-from cgpo_lightning.errors import require
-from cgpo_lightning.log import log
-from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
+from cgpo_lightning.errors import CGPOError, first_line, require
+from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.sampling.responder import Responder
-from cgpo_lightning.storage.atomic import atomic, write_json, write_text
+from cgpo_lightning.storage.atomic import PARTIAL, atomic, merge_into, require_writable, write_json, write_text
 from cgpo_lightning.storage.cache import cache_root
-from cgpo_lightning.training.checkpoints import read_meta, read_weights
-from cgpo_lightning.training.model import TrainableModel, add_lora
+from cgpo_lightning.training.card import write_card
+from cgpo_lightning.training.checkpoints import read_meta, read_weights, require_intact
+from cgpo_lightning.training.export_weights import write_weights
+from cgpo_lightning.training.model import TrainableModel
 from cgpo_lightning.training.sharding import full_tensor
 
-_MOST_ROUNDING = 0.1  # of the adapters' effect on log-probabilities, for a merged model to be saved in bf16
+_LOCAL_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "vocab_file", "special_tokens_map_file")
 
 
-def export(checkpoint: str, output: str, policy: str | None = None) -> None:
+def export(
+    checkpoint: str,
+    output: str,
+    policy: str | None = None,
+    precision: Literal["bf16", "fp32"] | None = None,
+    push_to_hub: str | None = None,
+    private: bool = True,
+) -> None:
     """Write a checkpoint as a Hugging Face model. One CPU process does it, however the model was trained.
 
     Args:
         checkpoint: A checkpoint's folder, such as RUN/checkpoints/step-100.ckpt.
         output: A new or empty folder.
         policy: Where the starting model is now, if it has moved since training.
+        precision: By default, what the run computed in. Export in bf16 if the model will be served in bf16.
+        push_to_hub: Also upload the export to this repository, given as owner/name.
+        private: Set to false to push to a public repository.
     """
     path, folder = Path(checkpoint).expanduser(), Path(output).expanduser()
+    require(
+        private or push_to_hub, "private=false has no effect without push_to_hub. Name a repository, or leave it out."
+    )
     require_free(folder)
+    require_intact(path)
     record = read_meta(path)["cgpo"]
-    source = source_of(record, path, policy)
-    write_model(folder, source, read_weights(path, getattr(torch, record["dtype"])), record)
+    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32, None: getattr(torch, record["dtype"])}[precision]
+    write_model(folder, source_of(record, path, policy), read_weights(path), record, dtype)
     print(f"Model: {folder}")
+    if push_to_hub:
+        print(f"Pushed to {push(folder, push_to_hub, private=private)}")
+
+
+def push(folder: Path, repository: str, *, private: bool) -> str:
+    api = HfApi()
+    try:
+        url = api.create_repo(repository, private=private, exist_ok=True)
+        require(
+            not private or api.model_info(url.repo_id).private,
+            f"{repository} exists and is public. Name another, or add --private=false. The export is in {folder}.",
+        )
+        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload the trained model")
+    except CGPOError:
+        raise
+    except (OSError, ValueError, HTTPError) as error:
+        raise CGPOError(
+            f"Cannot push to {repository} ({first_line(error)[:160]}). Check the name and the network, and run "
+            f"`hf auth login` with a token that may write. The export is in {folder}."
+        ) from error
+    return str(url)
 
 
 def source_of(record: dict[str, Any], checkpoint: Path, policy: str | None) -> ModelSource:
@@ -50,14 +88,16 @@ def source_of(record: dict[str, Any], checkpoint: Path, policy: str | None) -> M
 
 def export_model(model: TrainableModel, record: dict[str, Any], folder: Path) -> None:
     """Write a model that is in memory. With several ranks, all must call this."""
-    ranks, trained = model.ranks, {}
-    for name, weight in model.own_weights().items():
-        gathered = full_tensor(weight.detach().to(ranks.device, model.placement.dtype))
-        if ranks.rank == 0:
-            trained[name] = gathered.cpu()
-    ranks.gather(None)
+    ranks, weights = model.ranks, model.own_weights()
+    gathered = (
+        (name, full_tensor(w.detach() if model.mesh is None else w.detach().to(ranks.device)))
+        for name, w in weights.items()
+    )
     if ranks.rank == 0:
-        write_model(folder, model.source, trained, record)
+        trained = ((name, weight.to("cpu", torch.float32)) for name, weight in gathered)
+        write_model(folder, model.source, trained, record, model.placement.dtype)
+    for _ in gathered:  # the other ranks take part in gathering each weight
+        pass
     ranks.gather(None)
 
 
@@ -66,119 +106,51 @@ def require_free(folder: Path) -> None:
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} is not empty, and an export would replace it. Name a new folder.",
     )
+    require_writable(folder, "Choose another folder.")
 
 
-def write_model(folder: Path, source: ModelSource, trained: dict[str, Tensor], record: dict[str, Any]) -> None:
-    """`trained` is in the compute dtype. The rest is read afresh, so nothing set up for training is carried over."""
-    options, placement = record["options"], Placement(torch.device("cpu"), getattr(torch, record["dtype"]))
-    model, responder = source.load(placement), Responder(source, options["data.template"], placement)
-    with atomic(folder.absolute()) as draft:
-        adapted = options["model.lora_rank"] and add_lora(
-            model, options["model.lora_rank"], options["model.lora_alpha"]
-        )
-        shapes = {name: weight.shape for name, weight in model.named_parameters()}
-        for name, weight in trained.items():
-            require(
-                shapes.get(name) == weight.shape,
-                f"{source.name} has no weight {name} of shape {tuple(weight.shape)}, so an export cannot hold it. Save "
-                "the changed model with `save_pretrained` first, and train from that folder.",
-            )
-            model.get_parameter(name).data = weight
-        if adapted:
-            adapted.peft_config["default"].base_model_name_or_path = _public(source.name)
-            adapted.save_pretrained(draft / "adapter", save_embedding_layers=False)
-            (draft / "adapter" / "README.md").unlink(missing_ok=True)
-            model = _merged(adapted, placement.dtype, torch.tensor([record["probe_ids"]]))
-        model.generation_config.eos_token_id = sorted(responder.stop_ids) or None
-        if not model.generation_config.do_sample:  # many configs set these without it, which cannot be saved
-            model.generation_config.update(temperature=None, top_p=None, top_k=None)
-        model.save_pretrained(draft)
-        tokenizer = ModelSource(source.name, revision=source.revision).tokenizer
-        if not tokenizer.chat_template and not responder.prompter.template.chat:
-            tokenizer.chat_template = responder.prompter.as_chat_template()
-        tokenizer.save_pretrained(draft)
-        recipe = {name: _public(value) for name, value in options.items()}
-        recipe = {
-            "template": responder.prompter.name,
-            "policy": _public(source.name),
-            "step": record["step"],
-            "recipe": recipe,
-        }
-        write_json(draft / RECIPE_FILE, recipe)
-        write_text(draft / "README.md", _card(recipe, from_hub=not source.local))
+def write_model(
+    folder: Path,
+    source: ModelSource,
+    trained: Iterable[tuple[str, Tensor]],
+    record: dict[str, Any],
+    dtype: torch.dtype,
+) -> None:
+    """Over an earlier export, this replaces that export's own files and leaves all others."""
+    responder = Responder(source, record["options"]["data.template"], Placement(torch.device("cpu"), dtype))
+    earlier = folder.is_dir() and any(folder.iterdir())
+    with TemporaryDirectory(PARTIAL, ".", folder.parent) if earlier else atomic(folder.absolute()) as scratch:
+        write_weights(draft := Path(scratch), source, trained, record, dtype)
+        _write_companions(draft, responder)
+        write_card(draft, source, responder.prompter.name, record)
+        if earlier:
+            merge_into(draft, folder)
 
 
-def add_outcome_to_card(folder: Path, outcome: str) -> None:
-    head, _, rest = (folder / "README.md").read_text(encoding="utf-8").partition("\n## ")
-    rest = rest.partition("\n## ")[2] if rest.startswith("Outcome") else rest
-    write_text(folder / "README.md", f"{head}\n## Outcome\n\n{_literal(outcome)}\n## {rest}")
+def _write_companions(folder: Path, responder: Responder) -> None:
+    """The source's files as they are, but for the dtype, the stop tokens and the chat template.
 
-
-@torch.no_grad()
-def _merged(adapted: Any, dtype: torch.dtype, probe: Tensor) -> Any:
-    """Merge in fp32, and go back to bf16 only if that keeps what the adapters learned."""
-
-    def logprobs(model: Any) -> Tensor:
-        return model(input_ids=probe[:, :-1]).logits[0].float().log_softmax(-1).gather(1, probe[0, 1:, None])
-
-    for weight in adapted.parameters():  # not the buffers, which keep their own dtype
-        weight.data = weight.data.float()
-    trained = logprobs(adapted.eval())
-    with adapted.disable_adapter():
-        effect = (logprobs(adapted) - trained).abs().mean()
-    model = adapted.merge_and_unload()
-    require((logprobs(model) - trained).abs().mean() < 1e-2, "The merged model does not match the trained adapters.")
-    if dtype != torch.float32:
-        with _rounded(model, dtype):
-            rounding = (logprobs(model) - trained).abs().mean()
-        if rounding > _MOST_ROUNDING * effect:
-            log.info(
-                "The merged model stays in fp32: bf16 would blur an update of %.2g nats by %.2g.", effect, rounding
-            )
-        else:
-            for weight in model.parameters():
-                weight.data = weight.data.to(dtype)
-    return model
-
-
-@contextmanager
-def _rounded(model: Any, dtype: torch.dtype) -> Iterator[None]:
-    """Round each layer's weight only while it runs: a second copy of a large model may not fit."""
-    exact: list[Tensor] = []
-
-    def before(module: Any, _: Any) -> None:
-        exact.append(module.weight.data)
-        module.weight.data = module.weight.data.to(dtype).float()
-
-    def after(module: Any, *_: Any) -> None:
-        module.weight.data = exact.pop()
-
-    layers = [module for module in model.modules() if isinstance(getattr(module, "weight", None), Tensor)]
-    hooks = [hook for m in layers for hook in (m.register_forward_pre_hook(before), m.register_forward_hook(after))]
-    yield
-    for hook in hooks:
-        hook.remove()
-
-
-def _public(value: Any) -> Any:
-    """Exports get published, so a local path is cut to its last part."""
-    if isinstance(value, dict):
-        return {name: _public(item) for name, item in value.items()}
-    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~", "./", "../")) else value
-
-
-def _literal(text: str) -> str:
-    """Indented, Markdown shows any text as it is."""
-    return "".join(f"    {line}\n" for line in text.splitlines())
-
-
-def _card(recipe: dict[str, Any], *, from_hub: bool) -> str:
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["cgpo", "dpo"]}
-    settings = {name: recipe[name] for name in ("policy", "template", "step")} | recipe["recipe"]
-    return (
-        f"---\n{yaml.safe_dump(header | ({'base_model': recipe['policy']} if from_hub else {}))}---\n\n"
-        "# A model trained with cgpo_lightning\n\n"
-        "The method is [CGPO](https://arxiv.org/abs/2510.11104). Load the model with "
-        "`AutoModelForCausalLM.from_pretrained`, and prompt it with the template below.\n\n"
-        f"## Recipe\n\n{_literal(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))}"
-    )
+    Saving them anew through transformers would write a layout that its earlier releases misread.
+    """
+    source, template = responder.source, responder.prompter.as_chat_template()
+    for path in source.companions:
+        shutil.copyfile(path, folder / path.name)
+    dtype = str(responder.placement.dtype).removeprefix("torch.")
+    config = source.json("config.json")
+    for section in (
+        config,
+        *(value for name, value in config.items() if name.endswith("_config") and isinstance(value, dict)),
+    ):
+        named = [name for name in ("torch_dtype", "dtype") if name in section]
+        section |= dict.fromkeys(named or (["torch_dtype"] if section is config else []), dtype)
+    files = {"config.json": config, "tokenizer_config.json": source.json("tokenizer_config.json")}
+    files["generation_config.json"] = source.json("generation_config.json") | {
+        "eos_token_id": sorted(responder.stop_ids) or None
+    }
+    if template and (responder.prompter.name != "chat" or source.trained_template not in (None, "chat")):
+        write_text(folder / "chat_template.jinja", template)
+        files["tokenizer_config.json"]["chat_template"] = template
+        (folder / "chat_template.json").unlink(missing_ok=True)
+    for name, content in files.items():
+        if (public := {key: value for key, value in content.items() if key not in _LOCAL_PATHS}) != source.json(name):
+            write_json(folder / name, public)

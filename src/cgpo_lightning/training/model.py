@@ -54,6 +54,10 @@ class TrainableModel(LanguageModel):
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(run_seed())  # every rank must draw the same adapters
                 add_lora(hf, options.lora_rank, options.lora_alpha)
+        if hasattr(hf.config, "vision_config"):  # its tower gets no gradient, and weight decay must not shrink it
+            language = {*hf.get_decoder().parameters(), *hf.get_output_embeddings().parameters()}
+            for weight in set(hf.parameters()) - language:
+                weight.requires_grad_(False)
         super().__init__(hf, placement)
         self.source, self.options, self.ranks, self.mesh = source, options, ranks, mesh
         self.loaded_dtype = placement.dtype

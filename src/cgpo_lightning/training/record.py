@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.log import log
 from cgpo_lightning.run import Run
 from cgpo_lightning.storage.cache import FORMAT_VERSION, cache_root
-from cgpo_lightning.training.checkpoints import read_meta
+from cgpo_lightning.training.checkpoints import DamagedCheckpoint, read_meta, require_intact
+from cgpo_lightning.training.inputs import class_code
 from cgpo_lightning.training.ranks import run_seed
 from cgpo_lightning.training.strategy import CGPOStrategy
 
@@ -24,6 +27,7 @@ _DEFINES_THE_SCORES = (
     "model.quantization",
     "trainer.precision",
     "data.template",
+    "the chat template or the stop tokens",
     "data.seed",
     "data.validation_fraction",
 )
@@ -44,7 +48,18 @@ def training_options(trainer: Any, module: Any, data: Any) -> dict[str, Any]:
         options["trainer.max_steps"] = trainer.max_steps
     if module.options.optimizer != "adamw":  # 8-bit state is quantized shard by shard
         options["the shards of 8-bit state"] = trainer.world_size if isinstance(trainer.strategy, CGPOStrategy) else 0
+    options["trainer.callbacks"] = sorted(c.state_key for c in trainer.callbacks if _changes_the_result(c))
+    if data.validation_problems or options["trainer.callbacks"]:  # these decide among which steps the best is chosen
+        options |= {
+            f"trainer.{name}": getattr(trainer, name) for name in ("check_val_every_n_epoch", "limit_val_batches")
+        }
+        options["trainer.val_check_interval"] = str(trainer.val_check_interval)
+    options |= data.inputs | {"the code of the module": class_code(module.__class__)}
     return options | {"the policy's weights": module.source.identity(cache_root(data.options.cache_dir))}
+
+
+def _changes_the_result(callback: Any) -> bool:
+    return isinstance(callback, WeightAveraging | EarlyStopping) or bool(getattr(callback, "monitor", None))
 
 
 def run_record(trainer: Any) -> dict[str, Any]:
@@ -65,7 +80,10 @@ def run_record(trainer: Any) -> dict[str, Any]:
 
 def changed_options(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     differing = {name: value for name, value in current.items() if saved.get(name, value) != value}
-    return [f"{name} was {saved[name]!r} and is now {value!r}" for name, value in differing.items()]
+    return [
+        f"{name} changed" if name.startswith("the ") else f"{name} was {saved[name]!r} and is now {value!r}"
+        for name, value in differing.items()
+    ]
 
 
 def require_same_options(saved: dict[str, Any], current: dict[str, Any], path: Path, *, training: bool) -> None:
@@ -79,14 +97,24 @@ def newest_checkpoint(root: Path, options: dict[str, Any], policy: str) -> Path 
     What is not in the config, such as the content of the policy's folder, does not count: a change there is to be
     refused by name, and not answered with a fresh start.
     """
-    configured = {name: value for name, value in options.items() if not name.startswith("the ")}
+    configured, edited = {name: value for name, value in options.items() if not name.startswith("the ")}, []
     for folder in sorted(root.glob("*/"), reverse=True):
-        for path in Run(folder).saved_checkpoints()[-1:]:
-            record, weights = read_meta(path)["cgpo"], "the policy's weights"
-            same_policy = record["policy"] == policy or record["options"][weights] == options[weights]
-            if same_policy and not changed_options(record["options"], configured):
+        if path := next(filter(_is_intact, reversed(Run(folder).saved_checkpoints())), None):
+            record = read_meta(path)["cgpo"]
+            if not changed_options(record["options"], options):
                 return path
-    return None
+            if record["policy"] == policy and not changed_options(record["options"], configured):
+                edited.append(path)
+    return next(iter(edited), None)
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        require_intact(path)
+    except DamagedCheckpoint as error:
+        log.warning("%s is damaged (%s), so the one before it is tried.", path, error.cause)
+        return False
+    return True
 
 
 def run_of(checkpoint: Path, record: dict[str, Any]) -> Path:

@@ -1,0 +1,65 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+from hub_mock import Hub
+
+from cgpo_lightning import RunCheckpoint
+
+# The hub's library reads its address once, so these run in a process of their own, which does not wait to retry.
+SCRIPT = """
+import sys, time, json
+time.sleep = lambda _: None
+from cgpo_lightning.cli import main
+for line in sys.stdin:
+    try:
+        main(json.loads(line))
+    except SystemExit:
+        pass
+    print("DONE", flush=True)
+"""
+
+
+@pytest.fixture
+def hub(llama):
+    with Hub(shutil.copytree(llama, "served")) as hub:
+        process = tiny.start("-c", SCRIPT, env=hub.environment(), stdin=-1)
+
+        def cgpo(*arguments):
+            print(json.dumps(arguments), file=process.stdin, flush=True)
+            lines = []
+            while (line := process.stdout.readline()) not in ("DONE\n", ""):
+                lines.append(line)
+            output = "".join(lines)
+            assert "Traceback" not in output, output
+            return output
+
+        hub.cgpo = cgpo
+        yield hub
+        process.kill()
+        hub.shutdown()
+
+
+def test_an_outage_is_never_taken_for_a_missing_file(hub):
+    Path("served/cgpo.json").write_text(json.dumps({"template": "alpaca"}))
+    evaluate = ["evaluate", "--model=me/tiny", "--benchmark=arithmetic:2", "--max_new_tokens=2", "--output=out.jsonl"]
+    for name in ("cgpo.json", "generation_config.json", "chat_template.jinja"):
+        hub.failing = {name}
+        assert f"error: Cannot fetch {name} of me/tiny" in hub.cgpo(*evaluate)
+    hub.failing, hub.dropping = set(), {"model.safetensors"}
+    assert "the download was cut off" in hub.cgpo(*evaluate)
+    hub.dropping = set()
+    assert "Accuracy" in hub.cgpo(*evaluate) and tiny.read_jsonl("out.jsonl")[0]["template"] == "alpaca"
+
+
+def test_an_export_is_pushed_privately_unless_told_otherwise(hub, llama):
+    module = tiny.fit(llama, tiny.make_pairs(2), max_steps=1, callbacks=[RunCheckpoint()], enable_checkpointing=True)
+    export = ["export", f"--checkpoint={module.trainer.datamodule.run.checkpoint(1)}"]
+    hub.private["me/public"] = False
+    assert "exists and is public" in hub.cgpo(*export, "--output=a", "--push_to_hub=me/public") and not hub.uploaded
+    assert "Pushed to" in hub.cgpo(*export, "--output=b", "--push_to_hub=me/model")
+    assert hub.private["me/model"] and hub.uploaded == {file.name: file.read_bytes() for file in Path("b").iterdir()}
+    assert "Pushed to" in hub.cgpo(*export, "--output=c", "--push_to_hub=me/open", "--private=false")
+    assert hub.private["me/open"] is False
