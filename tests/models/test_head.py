@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from cgpo_lightning.models.cpu import linear as cpu_linear
 from cgpo_lightning.models.head import Head
 
 
@@ -26,3 +27,19 @@ def test_a_long_sum_from_bf16_logits_is_as_exact_as_fp64():
     assert logprobs.dtype == torch.float32
     exact = linear(states).double().log_softmax(-1)[range(500), targets].sum()
     assert abs(logprobs.double().sum().float().item() - exact.item()) < 1e-3
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_onednn_linear_layer_equals_pytorchs_in_values_and_gradients(monkeypatch, bias):
+    monkeypatch.setattr(cpu_linear, "_ON_AMD", True)
+    torch.manual_seed(0)
+    layer, x = nn.Linear(24, 40, bias=bias), torch.randn(2, 9, 48, requires_grad=True)
+
+    def run():
+        out = layer(x[..., ::2])
+        return out, *torch.autograd.grad(out.square().sum(), (x, *layer.parameters()))
+
+    expected = run()
+    cpu_linear.use_onednn(layer)
+    assert type(layer) is cpu_linear.Linear
+    torch.testing.assert_close(run(), expected)

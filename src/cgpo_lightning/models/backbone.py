@@ -14,6 +14,7 @@ from cgpo_lightning.log import log
 from cgpo_lightning.models.attention import BLOCKED, IMPLEMENTATION, Attention, BlockedTree, FlashTree, choose_kernel
 from cgpo_lightning.models.batching import split_by_budget
 from cgpo_lightning.models.blocked import plan_blocks
+from cgpo_lightning.models.cpu.linear import use_onednn
 from cgpo_lightning.models.guards import layer_windows, obstacle, rope_depends_on_length, short_windows
 from cgpo_lightning.models.head import Head
 from cgpo_lightning.models.norms import fuse_norms
@@ -53,6 +54,8 @@ class Backbone(nn.Module):
         self._own_implementation = model.config._attn_implementation
         self.train()
         fuse_norms(model)
+        if placement.device.type == "cpu" and placement.dtype == torch.float32:
+            use_onednn(model)
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode: it is the one switch for every kind of dropout and noise, and gradients still flow."""

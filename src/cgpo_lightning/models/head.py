@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cgpo_lightning.models.cpu.exp import exp_
+from cgpo_lightning.models.cpu.linear import linear
 
 _CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**27}  # a CPU's chunk should stay in its caches
 
@@ -53,7 +54,7 @@ def _chunks(
     width = max(512, _CHUNK_ELEMENTS[states.device.type] >> (len(states) - 1).bit_length())
     for start in range(0, len(weight), width):
         part = slice(start, start + width)
-        logits = _capped(F.linear(states, weight[part], None if bias is None else bias[part]).float(), softcap)
+        logits = _capped(linear(states, weight[part], None if bias is None else bias[part]).float(), softcap)
         column = (targets - start).clamp(0, logits.shape[1] - 1)
         yield part, logits if temperature == 1 else logits.div_(temperature), column[:, None], column + start == targets
 
@@ -87,7 +88,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 factor = factor * (1 - (logits * (temperature / softcap)).square())
             error = exp_(logits.sub_(total[:, None])).scatter_add_(1, column, -inside[:, None].float())
             grad_logits = error.mul_(factor).to(states.dtype)
-            grad_states += grad_logits @ weight[part]
+            grad_states += linear(grad_logits, weight[part].T)
             if grad_weight is not None:
                 torch.mm(grad_logits.T, states, out=grad_weight[part])
             if grad_bias is not None:

@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Literal
 
 import torch
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError, HTTPError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HFValidationError, HTTPError
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -147,26 +147,15 @@ class ModelSource:
         """None only if the model is known to have no such file. transformers also takes an outage to mean that."""
         if self.local:
             return path if (path := Path(self.name, filename)).is_file() else None
-        cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
-        if cached is not None or is_offline_mode():
-            return Path(cached) if isinstance(cached, str) else None
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except RemoteEntryNotFoundError:
-            return None
-        except (OSError, HTTPError) as error:
-            raise CGPOError(
-                f"Cannot fetch {filename} of {self.name} from the hub ({first_line(error.__cause__ or error)[:120]}). "
-                "Run again once it answers. To use only what is cached, set HF_HUB_OFFLINE=1."
-            ) from error
+        return _hub_file(self.name, filename, self.revision)
 
-    def identity(self, cache: Path) -> str:
+    def identity(self, root: Path) -> str:
         """The hub commit, or a hash of the folder's weights, config and tokenizer."""
         if self.revision:
             return self.revision
         files = sorted(file for file in Path(self.name).iterdir() if file.suffix in _IDENTIFYING_SUFFIXES)
         ignored = ("generation_config.json", RECIPE_FILE)
-        return digest([(file.name, file_hash(file, cache)) for file in files if file.name not in ignored])
+        return digest([(file.name, file_hash(file, root)) for file in files if file.name not in ignored])
 
     def load(
         self,
@@ -214,6 +203,22 @@ class ModelSource:
             if getattr(error, "errno", None) or "memory" in str(error):  # a full disk, say: not the model's fault
                 raise
             raise CGPOError(f"Cannot load the model {self.name}: {_cause(error)}") from error
+
+
+@cache
+def _hub_file(name: str, filename: str, commit: str | None) -> Path | None:
+    cached = try_to_load_from_cache(name, filename, revision=commit)
+    if cached is not None or is_offline_mode():
+        return Path(cached) if isinstance(cached, str) else None
+    try:
+        return Path(hf_hub_download(name, filename, revision=commit))
+    except (OSError, HTTPError) as error:
+        if 404 in (getattr(getattr(e, "response", None), "status_code", None) for e in (error, error.__cause__)):
+            return None
+        raise CGPOError(
+            f"Cannot fetch {filename} of {name} from the hub ({first_line(error.__cause__ or error)[:120]}). "
+            "Run again once it answers. To use only what is cached, set HF_HUB_OFFLINE=1."
+        ) from error
 
 
 _DROPPED = re.compile("Consistency check failed|peer closed connection|CAS service error")

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+
+from cgpo_lightning.models.cpu.linear import onednn_linear
 
 
 @contextmanager
@@ -24,12 +26,8 @@ def prepacked(model: nn.Module) -> Iterator[None]:
     try:
         for linear in linears:
             weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64)
-            linear.forward = partial(_packed_linear, weight, linear.bias)  # type: ignore[method-assign]
+            linear.forward = partial(onednn_linear, weight=weight, bias=linear.bias)  # type: ignore[method-assign]
         yield
     finally:
         for linear in linears:
             vars(linear).pop("forward", None)
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
