@@ -162,7 +162,7 @@ class Bench:
     def problems(self, count):
         rows = islice(read_benchmark(self.options.problems), count)
         write_jsonl(
-            path := self.scratch / f"{count}.jsonl", ({"question": p.question, "answer": p.answer} for _, p in rows)
+            path := self.scratch / f"{count}.jsonl", ({"question": p.question, "answer": p.answer} for p in rows)
         )
         return str(path)
 

@@ -19,7 +19,7 @@ def set_up(model, problems, seed, root):
 
     from cgpo_lightning import tune_process
     from cgpo_lightning.models.source import fastest_dtype
-    from cgpo_lightning.problems.problem import read_problems
+    from cgpo_lightning.problems.task import read_problems
 
     tune_process()  # the allocator's settings favour no side
     set_seed(seed)

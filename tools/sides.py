@@ -13,7 +13,8 @@ from workloads import make_pairs, save_random_model
 from cgpo_lightning import tune_process
 from cgpo_lightning.models.memory import peak_memory_gib
 from cgpo_lightning.models.source import ModelSource, Placement
-from cgpo_lightning.problems.problem import Problem, read_problems
+from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.problems.task import read_problems
 from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.tables import write_jsonl

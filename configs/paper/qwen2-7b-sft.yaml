@@ -6,6 +6,7 @@ model:
 data:
   problems: xinlai/Math-Step-DPO-10K
   template: alpaca
+  stop: [] # as in the paper, only EOS and the length limit end a response
   reward: ASPRML
   max_new_tokens: 2048
   pairs_per_step: 128

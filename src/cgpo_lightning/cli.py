@@ -52,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(_HELP)
         return
     _quiet_libraries()
+    sys.path.append(os.getcwd())  # as under `python -m`, an option may name code in the current folder
     handlers = handle_signals(stop_now)
     try:
         if verb not in VERBS:

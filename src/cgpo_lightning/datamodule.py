@@ -16,9 +16,9 @@ from lightning.pytorch import LightningDataModule
 
 from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
-from cgpo_lightning.grading import check_gradable
+from cgpo_lightning.grading import require_gradable
 from cgpo_lightning.log import log
-from cgpo_lightning.models.source import ModelSource, Placement, Quantization, fastest_dtype
+from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization, fastest_dtype
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import Summary, kept_pairs, write_pairs
 from cgpo_lightning.pairs.options import DataOptions
@@ -26,7 +26,8 @@ from cgpo_lightning.pairs.paper import PaperBuild
 from cgpo_lightning.pairs.ready_made import ready_made_drafts
 from cgpo_lightning.pairs.store import PairStore
 from cgpo_lightning.pairs.verified import VerifiedBuild
-from cgpo_lightning.problems.problem import Problem, require_gold
+from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.problems.task import Task
 from cgpo_lightning.run import Round, Run, new_run_name
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import atomic, check_output, lock_file, produce_once, require_writable
@@ -42,15 +43,18 @@ class CGPODataModule(LightningDataModule):
     trainer: Any
     _lock: Any = None
 
-    def __init__(self, policy: str, run_dir: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, policy: str, run_dir: str | None = None, trust_remote_code: bool = False, **options: Any
+    ) -> None:
         """Builds preference pairs in cached stages when they are first needed, or takes ready-made ones.
 
         Args:
             policy: The model to sample from: a hub id or a folder.
             run_dir: An earlier run's folder, to resume or validate with its pairs. By default, a new run is made.
+            trust_remote_code: Let the policy run Python code that comes with it.
         """
         super().__init__()
-        self.source, self.run_dir = ModelSource(str(policy)), run_dir
+        self.source, self.run_dir = ModelSource(str(policy), trust_remote_code=trust_remote_code), run_dir
         self.options = DataOptions(**options)
         self.round, self._sampled_from = Round(), cast(ModelSource | None, None)
         # Loggers get these with the prefix `data.`, since the module has options of the same names.
@@ -61,18 +65,20 @@ class CGPODataModule(LightningDataModule):
         return run_seed() if self.options.seed is None else self.options.seed
 
     @cached_property
+    def task(self) -> Task:
+        return self.options.for_model(self.source.json(RECIPE_FILE))
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return [] if self.options.pairs else self.task.read_sources(self.options.problem_sources)
+
+    @cached_property
     def validation_problems(self) -> list[Problem]:
-        options = self.options
-        if not options.validation_problems:
+        if not (source := self.options.validation_problems):
             return []
-        rows = read_benchmark(options.validation_problems, options.question_column, options.answer_column)
-        problems = [problem for _, problem in rows]
-        require(
-            problems, f"{options.validation_problems} has no rows. Add problems, or unset data.validation_problems."
-        )
-        for problem in problems:
-            require_gold(problem, "accuracy")
-        check_gradable(problem.gold for problem in problems)
+        problems = list(read_benchmark(source, self.task))
+        require(problems, f"{source} has no rows. Add problems, or unset data.validation_problems.")
+        require_gradable(problems, "accuracy")
         return problems
 
     @cached_property
@@ -87,7 +93,7 @@ class CGPODataModule(LightningDataModule):
         options = self.options
         return Responder(
             source or self.source,
-            options.template,
+            self.task,
             placement,
             slots=options.decode_slots,
             max_length=options.max_length,
@@ -108,7 +114,7 @@ class CGPODataModule(LightningDataModule):
         require(
             (options.rounds or 1) == 1, f"data.rounds={options.rounds} needs training between the rounds: use `fit`."
         )
-        inputs = options.problems, options.pairs, options.samples, options.validation_problems
+        inputs = *options.problem_sources, options.pairs, options.samples, options.validation_problems
         check_output(output, inputs, (".jsonl", ".parquet"))
         if samples_output:
             require(not options.pairs, "samples_output needs data.problems: ready-made pairs have no samples.")
@@ -122,11 +128,13 @@ class CGPODataModule(LightningDataModule):
 
     def _pairs(self, placement: Placement, ranks: Ranks) -> tuple[Build, Iterator[pa.Table]]:
         ranks.require_shared(cache_root(self.options.cache_dir), "data.cache_dir")
-        held_out = {problem.id for problem in self.validation_problems}
+        held_out = {key for problem in self.validation_problems for key in (problem.id, problem.loose_id)}
         responder = self.responder(placement, self._sampled_from, self.options.quantization)
         job = ranks.first(uuid.uuid4().hex)
         recipe = VerifiedBuild if self.options.verified else PaperBuild
-        build = recipe(self.options, responder, self.seed, held_out, ranks.rank, ranks.size, self.round, job)
+        build = recipe(
+            self.options, responder, self.seed, self.problems, held_out, ranks.rank, ranks.size, self.round, job
+        )
         drafts = ready_made_drafts(build) if self.options.pairs else build.drafts()
         return build, kept_pairs(drafts, build.summary)
 

@@ -1,5 +1,6 @@
 """The policy, its frozen reference, and the step that moves one away from the other."""
 
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +14,9 @@ from cgpo_lightning.callbacks.accuracy import ValidationAccuracy
 from cgpo_lightning.callbacks.metrics import Metrics
 from cgpo_lightning.callbacks.reference import ReferenceScores
 from cgpo_lightning.callbacks.run_folder import RunFolder
-from cgpo_lightning.errors import require
+from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.models.source import ModelSource, Placement
+from cgpo_lightning.storage.tables import plain_value
 from cgpo_lightning.training import export, gradients, optimizers
 from cgpo_lightning.training.checkpoint_io import read_state_dict
 from cgpo_lightning.training.checkpoints import read_meta
@@ -44,9 +46,13 @@ class CGPOModule(LightningModule):
             policy: The model to train: a hub id or a folder. The reference is this model as training starts.
         """
         super().__init__()
-        self.save_hyperparameters()  # a subclass's arguments too
-        self.save_hyperparameters({"policy": str(policy), **asdict(ModelOptions(**options))})
-        self.source = ModelSource(str(policy))
+        self.save_hyperparameters(logger=False)  # a subclass's arguments too. A callback logs what is safe to share.
+        for name, value in {**self.hparams, "policy": str(policy), **asdict(ModelOptions(**options))}.items():
+            self.hparams.pop(name, None)
+            with suppress(CGPOError):  # an object, such as a network, must be given again to load_from_checkpoint
+                self.hparams[name] = plain_value(value, name)
+        self.save_hyperparameters(dict(self.hparams), logger=False)
+        self.source = ModelSource(str(policy), trust_remote_code=self.options.trust_remote_code)
         self.unset_options = {field.name for field in fields(ModelOptions) if options.get(field.name) is None}
         """These have the paper's values until the data's recipe is known."""
         self.strict_loading = not self.options.quantization  # quantized weights are read from the source alone
@@ -73,7 +79,9 @@ class CGPOModule(LightningModule):
     def _run(self, step: Step, stage: str) -> Tensor:
         metrics = run_step(step, self.model, self.loss, self.options.beta)
         for name, (mean, count) in metrics.items() if self._trainer else ():
-            if stage == "train" or name != "tokens":
+            if stage == "train" or (
+                count and name != "tokens"
+            ):  # an unlogged training metric would repeat its last value
                 self.log(f"{stage}/{name}", mean, prog_bar=name == "loss", batch_size=count, sync_dist=stage == "val")
         return metrics["loss"][0]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 
 from cgpo_lightning.callbacks.accuracy import monitored_checkpoint
 from cgpo_lightning.datamodule import CGPODataModule
@@ -16,6 +16,7 @@ from cgpo_lightning.log import log
 from cgpo_lightning.models.memory import free_memory, release_memory
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
 from cgpo_lightning.module import CGPOModule
+from cgpo_lightning.pairs.files import NoPairs
 from cgpo_lightning.report.page import report
 from cgpo_lightning.run import Round, Run
 from cgpo_lightning.storage.atomic import remove
@@ -52,8 +53,12 @@ def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: s
         return Result(run, json.loads(run.outcome.read_bytes()) if run.outcome.exists() else None, finished_before=True)
     module.in_pipeline = True
     try:
-        _train(module, data, trainer, checkpoint)
-        return _deliver(module, data, trainer)
+        ended_early = _train(module, data, trainer, checkpoint)
+        return _deliver(module, data, trainer, checkpoint, ended_early)
+    except BaseException as error:
+        if data.trainer:
+            data.on_exception(error)  # Lightning calls this only for what happens inside `trainer.fit`
+        raise
     finally:
         module.in_pipeline = False
         data.unlock_run()
@@ -67,11 +72,12 @@ def _is_finished(run: Run, trainer: Trainer, meta: dict[str, Any]) -> bool:
     if "finished" not in notes:  # version 1 made no note, and always exported the last step
         notes = {"finished": json.loads((run.model / RECIPE_FILE).read_bytes())["step"]}
     epochs, limit = meta["loops"]["fit_loop"]["epoch_progress"]["total"]["completed"], trainer.max_epochs or -1
-    at_the_end = 0 < trainer.max_steps <= step or 0 < limit * part.count <= epochs
+    at_the_end = trainer.max_steps == step or limit * part.count == epochs
     return notes["finished"] == step and (at_the_end or notes.get("stopped_early", False))
 
 
-def _train(module: CGPOModule, data: CGPODataModule, trainer: Trainer, checkpoint: Path | None) -> None:
+def _train(module: CGPOModule, data: CGPODataModule, trainer: Trainer, checkpoint: Path | None) -> bool:
+    """Returns whether the run ended before its last step, and would do so again."""
     if checkpoint:
         log.info("Going on from %s.", checkpoint)
     while True:
@@ -82,18 +88,30 @@ def _train(module: CGPOModule, data: CGPODataModule, trainer: Trainer, checkpoin
             module, datamodule=data, ckpt_path=checkpoint
         )  # this builds the pairs and scores the reference first
         if data.round.is_last or trainer.should_stop:
-            break
-        checkpoint = None
-        _start_next_round(module, data, trainer)
+            timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+            return bool(trainer.should_stop) and all((timer.time_remaining() or 1) > 0 for timer in timers)
+        checkpoint, finished = None, (data.round, data.store)
+        try:
+            _start_next_round(module, data, trainer)
+        except NoPairs as error:
+            log.warning("The rounds end here. %s", error)
+            data.round, data.store = finished
+            return True
 
 
-def _deliver(module: CGPOModule, data: CGPODataModule, trainer: Trainer) -> Result:
+def _deliver(
+    module: CGPOModule, data: CGPODataModule, trainer: Trainer, resumed: Path | None, ended_early: bool
+) -> Result:
     monitored = monitored_checkpoint(trainer)
-    _restore_best(module, data, monitored)
+    _restore_best(module, data, monitored, resumed)
     module.export(data.run.model, replace=True)
     if not trainer.is_global_zero:
         return Result(data.run, None)
-    by_accuracy = not monitored or (monitored.monitor, monitored.mode) == ("val/accuracy", "max")
+    remove(data.run.sampler)
+    by_accuracy = bool(data.run.step_results()) and (not monitored or monitored.monitor == "val/accuracy")
+    if by_accuracy and not accuracy.is_most_accurate(data.run, module.record["step"]):
+        by_accuracy = False
+        log.info("Step %d was more accurate, but its weights were not kept.", accuracy.most_accurate_step(data.run))
     outcome = _outcome_of_export(module, data, trainer, by_accuracy) if data.validation_problems else None
     if outcome and not outcome["beats_start"]:
         log.info(
@@ -107,18 +125,18 @@ def _deliver(module: CGPOModule, data: CGPODataModule, trainer: Trainer) -> Resu
     report(str(data.run.folder))
     if outcome:
         add_outcome_to_card(data.run.model, outcome["text"])
-    data.run.note(finished=trainer.global_step, stopped_early=bool(trainer.should_stop))
+    data.run.note(finished=trainer.global_step, stopped_early=ended_early)
     return Result(data.run, outcome)
 
 
 def _start_next_round(module: CGPOModule, data: CGPODataModule, trainer: Trainer) -> None:
     """The trained weights sample the next round's pairs, and are its reference. Its optimizer starts afresh."""
     trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = [], []
-    sampler, ranks = data.run.folder / ".sampler", module.model.ranks
+    sampler, ranks = data.run.sampler, module.model.ranks
     export_model(module.model, module.record, sampler)
     release_memory()
     data.start_round(
-        replace(data.round, number=data.round.number + 1, first_step=trainer.global_step), ModelSource(str(sampler))
+        replace(data.round, number=data.round.number + 1, first_step=trainer.global_step), _exported(sampler, module)
     )
     _ = data.store
     ranks.gather(None)
@@ -127,17 +145,21 @@ def _start_next_round(module: CGPOModule, data: CGPODataModule, trainer: Trainer
     module.model.mark_start(anew=True)
 
 
-def _restore_best(module: CGPOModule, data: CGPODataModule, monitored: ModelCheckpoint | None) -> None:
+def _restore_best(
+    module: CGPOModule, data: CGPODataModule, monitored: ModelCheckpoint | None, resumed: Path | None
+) -> None:
     """Put the best step's weights into the module: by the user's ModelCheckpoint, or else by accuracy."""
     path = None
     if monitored:
         path = Path(monitored.best_model_path) if monitored.best_model_path else None
     elif data.run.step_results():
         path = data.run.best_checkpoints().get(accuracy.most_accurate_step(data.run))
+    if not path and resumed and read_meta(resumed)["global_step"] == module.record["step"]:
+        path = resumed  # no step was left to train, so WeightAveraging never put in the average that this holds
     if path := module.model.ranks.first(path):
         module.load_state_dict(read_state_dict(path, module), strict=bool(module.strict_loading))
         module.record["step"] = read_meta(path)["cgpo"]["step"]
-        log.info("Exporting the weights of step %d, which was the best.", module.record["step"])
+        log.info("Exporting the weights of step %d.", module.record["step"])
 
 
 def find_checkpoint(
@@ -145,6 +167,10 @@ def find_checkpoint(
 ) -> Path | None:
     """Find the checkpoint, point the data module at its run, and refuse a changed option before anything is loaded."""
     module.trainer = trainer
+    if training and data.round.count > 1:  # the data module has been through another run's rounds
+        data.start_round(Round())
+        data.run_dir = None
+        vars(data).pop("run", None)
     settle_defaults(trainer, module, data, rounds=True)
     if data.options.rounds > data.round.count:
         data.start_round(Round(count=data.options.rounds, epochs=trainer.max_epochs or 0))
@@ -160,11 +186,20 @@ def find_checkpoint(
         require_intact(path)
         record, name = read_meta(path)["cgpo"], module.source.name
         # A hub model may have had commits since, so the run's own is taken.
-        module.source = data.source = ModelSource(
-            name, revision=record["revision"] if name == record["policy"] else None
-        )
+        if name == record["policy"] and not module.source.requested:
+            pinned = ModelSource(name, revision=record["revision"], trust_remote_code=module.source.trust_remote_code)
+            module.source = data.source = pinned
         vars(data).pop("inputs", None)
         require_same_options(record["options"], training_options(trainer, module, data), path, training=training)
+        meta = read_meta(path)
+        epochs = meta["loops"]["fit_loop"]["epoch_progress"]["total"]["ready"]
+        require(
+            not training
+            or not (
+                0 < trainer.max_steps < meta["global_step"] or 0 < (trainer.max_epochs or 0) * data.round.count < epochs
+            ),
+            f"{path} is past the end that trainer.max_steps or trainer.max_epochs sets. Raise it, or start anew.",
+        )
         data.run_dir = str(run_of(path, record))
         data.start_round(Round(**record["round"]))
     return path
@@ -181,9 +216,13 @@ def _outcome_of_export(module: CGPOModule, data: CGPODataModule, trainer: Traine
         size = sum(file.stat().st_size for file in run.model.glob("*.safetensors"))
         fits = 1.2 * size < free_memory(device)
         if fits or not final.exists():
-            final, source = run.results("after"), ModelSource(str(run.model))
+            final, source = run.results("after"), _exported(run.model, module)
             responder = data.responder(Placement(device, source.config.dtype, spread=not fits), source)
             accuracy.measure(responder, data.validation_problems, data.options.max_new_tokens, Ranks(device), final)
         else:
             log.info("The export does not fit this device, so the final accuracy is that of the weights in training.")
     return accuracy.conclude(run, final, module.record["step"], chosen_by_accuracy=by_accuracy)
+
+
+def _exported(folder: Path, module: CGPOModule) -> ModelSource:
+    return ModelSource(str(folder), trust_remote_code=module.source.trust_remote_code)

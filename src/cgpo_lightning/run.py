@@ -74,6 +74,7 @@ class Run:
     best = _inside("best")
     model = _inside("model")
     outcome = _inside("outcome.json")
+    sampler = _inside(".sampler")
     lock = _inside(".lock")
     report = _inside("report.html")
 

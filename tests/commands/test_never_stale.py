@@ -226,3 +226,13 @@ def test_fit_and_evaluate_default_to_the_same_length():
 
     evaluation = Evaluation(model="m", benchmark="arithmetic", output="out.jsonl")
     assert evaluation._answering.max_new_tokens == CGPODataModule("m").options.max_new_tokens
+
+
+def test_an_installed_reward_is_known_by_its_files(monkeypatch, tmp_path):
+    monkeypatch.setattr("cgpo_lightning.storage.fingerprint._LIBRARIES", [tmp_path])
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("installed_reward.py").write_text("class Own:\n    def score(self): return 1\n")
+    kind = importlib.import_module("installed_reward").Own
+    before = fingerprint(kind)
+    Path("installed_reward.py").write_text("class Own:\n    def score(self): return -1\n")
+    assert fingerprint(kind) != before

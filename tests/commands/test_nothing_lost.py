@@ -13,10 +13,13 @@ import pytest
 import tiny
 import torch
 from filelock import FileLock
+from lightning.pytorch.loggers.logger import DummyLogger
 from safetensors.torch import save_file
 
+from cgpo_lightning import CGPODataModule, CGPOModule
 from cgpo_lightning.cli import explain, main
 from cgpo_lightning.models.source import ModelSource
+from cgpo_lightning.sharing import REWARD_WEIGHTS, shareable
 from cgpo_lightning.storage import tables
 from cgpo_lightning.training import accuracy, scoring
 
@@ -209,7 +212,12 @@ def test_a_tilde_is_the_home_folder_in_every_path(llama, monkeypatch):
     main(options)
     run = f"~/runs/{next((home / 'runs').iterdir()).name}"
     for command in (
-        ["build", *options[1:], "--output=~/pairs.jsonl", "--samples_output=~/samples.jsonl"],
+        [
+            "build",
+            *(o for o in options[1:] if "ckpt" not in o),
+            "--output=~/pairs.jsonl",
+            "--samples_output=~/samples.jsonl",
+        ],
         ["validate", f"--config={run}/config.yaml", f"--ckpt_path={run}/checkpoints/step-4.ckpt"],
         ["export", f"--checkpoint={run}/checkpoints/step-4.ckpt", "--output=~/model", "--policy=~/policy"],
         ["evaluate", "--model=~/model", "--benchmark=~/problems.jsonl", "--output=~/a.jsonl", "--max_new_tokens=2"],
@@ -246,3 +254,16 @@ def test_what_is_meant_for_sharing_holds_nothing_private(llama):
         and json.loads((run / "model/cgpo.json").read_text())["recipe"].items()
         >= {"model.beta": 0.25, "data.reward": "Remote"}.items()
     )
+
+
+def test_validation_and_a_users_own_mapping_share_nothing_either(llama):
+    class Listening(DummyLogger):
+        def log_hyperparams(self, options):
+            heard.update(options)
+
+    heard, reward = {}, {"class_path": "Own", "init_args": {"servers": {"https://me:hunter2@judge": 1.0}}}
+    data = CGPODataModule(llama, pairs=tiny.make_pairs(2))
+    tiny.make_trainer(logger=Listening()).validate(CGPOModule(llama), datamodule=data, verbose=False)
+    assert heard["beta"] == 0.1 and llama not in str(heard)
+    assert "hunter2" not in str(shareable({"data": {"reward": reward}}))
+    assert "acme" not in str(shareable({"data.reward": {"model": "clients/acme"}, REWARD_WEIGHTS: "hash"}))

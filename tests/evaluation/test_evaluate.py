@@ -109,7 +109,7 @@ def test_named_benchmarks_read_their_real_layouts(monkeypatch):
         "livecodebench-v6": 6,
         "arithmetic": 1000,
     }
-    read = {name: [problem for _, problem in read_benchmark(name)] for name in counts}
+    read = {name: list(read_benchmark(name)) for name in counts}
     assert {name: sum(bool(problem.gold) for problem in problems) for name, problems in read.items()} == counts
     assert read["MATH-500"][0].answer == "\\frac12" and "数学问题" in read["cnmo24"][1].question
     assert "# YOUR CODE HERE" in read["livecodebench-v6"][0].question

@@ -20,7 +20,9 @@ def save(path, rows):
 
 
 def load(path):
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    assert all(row.pop("grader").startswith("built-in") and row.pop("gold_id") for row in rows if "correct" in row)
+    return rows
 
 
 def test_rows_order_and_column_names_are_kept(tmp_path, capsys, monkeypatch):
@@ -53,7 +55,7 @@ def test_spreadsheet_with_named_columns_and_an_old_verdict(tmp_path):
     [
         ({"answer": "4"}, "no column `response`.*response_column"),
         ({"response": "4", "answer": " "}, "nothing to grade against"),
-        ({**GOOD, "response": ["4", "5"]}, "`response` holds a list"),
+        ({**GOOD, "response": [["4"]]}, "`response` holds a list"),
         ({**GOOD, "cut_off": "perhaps"}, "`cut_off` is 'perhaps'"),
         ({"response": "x", "prompt": "", "test": "def check(", "entry_point": "f"}, "`test` is not valid Python"),
         ({"response": "x", "prompt": "", "test": "", "entry_point": "f"}, "`test` does not define check"),

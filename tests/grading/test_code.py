@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import json
 import os
 import pickle
@@ -22,12 +23,16 @@ LEETCODE = {
 }
 
 
-@pytest.fixture(scope="module")
-def working_sandbox():
+@pytest.fixture(params=sandbox.ISOLATIONS)
+def working_sandbox(request, monkeypatch):
+    monkeypatch.setattr(sandbox, "ISOLATIONS", (request.param,))
+    sandbox.check_sandbox.cache_clear()
     try:
-        sandbox.check_sandbox()
+        yield sandbox.check_sandbox()
     except CGPOError as error:
         pytest.skip(str(error))
+    finally:
+        sandbox.check_sandbox.cache_clear()
 
 
 needs_sandbox = pytest.mark.usefixtures("working_sandbox")
@@ -54,14 +59,15 @@ def misjudged(gold, right, wrong):
 
 
 def run(program, seconds=5):
-    return sandbox.run_sandboxed({"mode": "script", "preamble": "", "program": program}, seconds=seconds)
+    with contextlib.suppress(sandbox.OutOfTime):
+        return sandbox.run_sandboxed({"mode": "script", "preamble": "", "program": program}, seconds=seconds)
 
 
 def sandbox_processes(parent=None):
     found = []
     for child in psutil.Process(parent).children(recursive=True):
         try:
-            found += [child] if "/sandbox/harness.py" in child.cmdline() else []
+            found += [child] if "/harness.py" in str(child.cmdline()) else []
         except psutil.NoSuchProcess:
             continue
     return found
@@ -181,7 +187,7 @@ FLOODS = {
 @needs_sandbox
 @pytest.mark.parametrize("name", FLOODS)
 def test_flood_fails_and_leaves_nothing_running(name, monkeypatch):
-    monkeypatch.setattr(sandbox, "WALL_SECONDS_PER_CPU_SECOND", 1 if name == "sleep" else 10)
+    monkeypatch.setattr(sandbox, "SLEEP_SECONDS_PER_CPU_SECOND", 1 if name == "sleep" else 10)
     compile(FLOODS[name], name, "exec")
     assert run(FLOODS[name], seconds=1) is None
     assert sandbox_processes() == []
@@ -221,9 +227,9 @@ print([folder for folder in folders if os.access(folder, os.W_OK)], os.access("/
 
 
 @needs_sandbox
-def test_program_dies_with_its_caller():
+def test_program_dies_with_its_caller(working_sandbox):
     job = {"mode": "script", "preamble": "", "program": "import time; time.sleep(30)"}
-    caller = f"from cgpo_lightning.grading.sandbox import run_sandboxed; run_sandboxed({job}, seconds=30)"
+    caller = f"from cgpo_lightning.grading import sandbox; sandbox._run({job}, '', 30, {working_sandbox!r})"
     with subprocess.Popen([sys.executable, "-c", caller]) as parent:
         running = eventually(lambda: any(p.name() != "bwrap" for p in sandbox_processes(parent.pid)))
         inside = sandbox_processes(parent.pid)
@@ -232,12 +238,72 @@ def test_program_dies_with_its_caller():
     assert eventually(lambda: all(map(is_gone, inside)))
 
 
+@needs_sandbox
+def test_a_program_can_change_no_file_and_signal_no_process(tmp_path):
+    (mine := tmp_path / "mine.txt").write_text("mine")
+    attempts = [
+        *(f"open({str(mine)!r}, {mode!r})" for mode in "rwa"),
+        *(
+            f"os.{call}({str(mine)!r}, {more})"
+            for call, more in [("chmod", 0), ("truncate", 0), ("utime", None), ("open", os.O_TRUNC)]
+        ),
+        f"os.unlink({str(mine)!r})",
+        f"os.listdir({str(tmp_path)!r})",
+        f"open({str(tmp_path / 'new')!r}, 'w')",
+        "open(os.__file__, 'a')",
+        "os.kill(os.getppid(), 0)",
+        f"open('/proc/{os.getpid()}/environ')",
+        "resource.setrlimit(resource.RLIMIT_CPU, (99, 99))",
+        "__import__('pytest')",
+    ]
+    program = f"""
+import os, resource
+for attempt in {attempts!r}:
+    try:
+        eval(attempt)
+        print(attempt)
+    except (OSError, ValueError, ImportError):
+        pass
+"""
+    assert run(program) == "" and mine.read_text() == "mine"
+
+
+@needs_sandbox
+def test_numpy_works_and_time_outs_are_counted(monkeypatch, capsys):
+    monkeypatch.setattr("cgpo_lightning.grading.leetcode.SECONDS_PER_PROGRAM", 2)
+    body = "np.random.default_rng(0).random(); np.fft.fft([1, 2]); return round(np.linalg.det(np.diag([a + b, 1.0])))"
+    with Grader() as grader:
+        assert grader.grade([solution(body, "import numpy as np"), solution("while True: pass")], [LEETCODE] * 2) == [
+            True,
+            False,
+        ]
+        assert grader.timed_out == {1}
+    assert "Ran out of time in grading, and counted as wrong: 1" in capsys.readouterr().out
+
+
+@needs_sandbox
+def test_a_right_program_passes_beside_busy_processes(monkeypatch):
+    monkeypatch.setattr(sandbox, "SLEEP_SECONDS_PER_CPU_SECOND", 0.5)
+    cores, one = os.sched_getaffinity(0), {min(os.sched_getaffinity(0))}
+    os.sched_setaffinity(0, one)  # which the processes below inherit
+    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(9)]
+    try:
+        assert run("import time\nwhile time.process_time() < 0.25: pass\nprint('done')", seconds=1) == "done\n"
+    finally:
+        os.sched_setaffinity(0, cores)
+        for process in busy:
+            process.kill()
+            process.wait()
+
+
 @pytest.mark.parametrize("installed", [False, True])
 def test_missing_or_forbidden_sandbox_is_refused_with_remedies(installed, tmp_path, monkeypatch):
     if installed:
         (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create namespace' >&2\nexit 1\n")
         (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sandbox, "ISOLATIONS", ("bubblewrap",))
+    sandbox.check_sandbox.cache_clear()
     check_gradable([{"answer": "4"}])
     message = f"{'No permissions' if installed else 'not on the PATH'}.*apt install bubblewrap.*`grade`"
     with pytest.raises(CGPOError, match=message):

@@ -8,7 +8,8 @@ import pytest
 
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.grading import Grader, symbolic
-from cgpo_lightning.grading.answers import find_answer, quick_verdict, read_gold_answer
+from cgpo_lightning.grading.answers import find_answer
+from cgpo_lightning.grading.verdicts import compare, read_gold_answer
 
 ENDLESS = r"\boxed{9^{9^{9^{9}}} + 1}"
 
@@ -99,7 +100,7 @@ def test_known_verdicts_in_silence(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_quick_verdicts_equal_math_verify_on_the_whole_response():
+def test_verdicts_on_plain_numbers_equal_math_verifys():
     numbers = ["0", "7", "007", "-7", "7.0", "7.50", "7.5", "7.00002", "1,000", "1000", "1,234,567.5", "-0.25"]
     forms = ["The answer is: {}", "So 2 + 3 = {}", "It costs ${}.", "2 and 3\n#### {}", "A: {}"]
     checker = symbolic.SymbolicChecker()
@@ -107,8 +108,8 @@ def test_quick_verdicts_equal_math_verify_on_the_whole_response():
     for gold, number, form in itertools.product(numbers, numbers, forms):
         if "$" in form and number.startswith("-"):
             continue
-        verdicts.append(quick_verdict(read_gold_answer(gold), find_answer(form.format(number))))
-        assert verdicts[-1] is checker.equal(gold, form.format(number)), (gold, form.format(number))
+        verdicts.append(compare(read_gold_answer(gold), find_answer(form.format(number))))
+        assert verdicts[-1] is checker.equal(f"${gold}$", f"${number}$"), (gold, form.format(number))
     checker.close()
     assert set(verdicts) == {True, False}
 
@@ -118,10 +119,10 @@ def test_helpers_start_only_when_needed_are_reused_and_end_with_close():
     with Grader() as grader:
         assert grade(grader, [("The answer is 4", "4")]) == [True]
         assert helpers() == before
-        assert grade(grader, [("The answer is 8/2", "4")]) == [True]
+        assert grade(grader, [("The answer is 2^2", "4")]) == [True]
         started = helpers()
         assert len(started) == len(before) + 1
-        assert grade(grader, [("The answer is 9/2", "4")]) == [False]
+        assert grade(grader, [("The answer is 3^2", "4")]) == [False]
         assert helpers() == started
     assert helpers() == before
 
@@ -136,10 +137,10 @@ def test_endless_answer_is_wrong_and_grading_goes_on_outside_the_main_thread(mon
 
 def test_helper_killed_from_outside_is_an_error_and_not_a_wrong_answer():
     with Grader() as grader:
-        grade(grader, [("8/2", "4")])
+        grade(grader, [("2^2", "4")])
         helpers()[0].kill()
         with pytest.raises(CGPOError, match="helper process ended"):
-            grade(grader, [("8/2", "4")])
+            grade(grader, [("2^2", "4")])
 
 
 def test_unguarded_script_runs_once_and_leaves_nothing_when_killed(tmp_path):
@@ -147,7 +148,7 @@ def test_unguarded_script_runs_once_and_leaves_nothing_when_killed(tmp_path):
     script.write_text(
         "from cgpo_lightning.grading import Grader\n"
         "grader = Grader()\n"
-        "print(grader.grade(['8/2'], [{'answer': '4'}]), flush=True)\n"
+        "print(grader.grade(['2^2'], [{'answer': '4'}]), flush=True)\n"
         "input()\n"
     )
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:

@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from plugins import Interrupt
 
 import cgpo_lightning
 from cgpo_lightning import CGPODataModule, CGPOError, CGPOModule, RunCheckpoint, method
@@ -114,7 +115,7 @@ def run(llama, data=None, model=None, ckpt_path=None, **trainer):
 def test_defaults_follow_the_recipe_and_what_is_given_stays(llama):
     module, _ = run(llama, {"problems": "arithmetic:160", "rounds": None}, {"warmup_ratio": 0.5})
     options, data = module.options, module.trainer.datamodule
-    assert (options.learning_rate, options.nll_weight, options.warmup_ratio) == (4.5e-4, 1, 0.5)
+    assert (options.learning_rate, options.nll_weight, options.warmup_ratio) == (2.25e-4, 1, 0.5)
     assert (data.round.count, data.round.epochs, data.options.pairs_per_step, data.options.temperature) == (
         2,
         1,
@@ -258,3 +259,75 @@ def test_choosing_among_equally_good_steps_shows_no_gain():
         naive.append(max(accuracy(step).value for step in steps))
         validated.append(accuracy(best_by_cross_validation(steps)).value)
     assert np.mean(naive) > 0.57 and np.mean(validated) == pytest.approx(0.5, abs=0.02)
+
+
+def by_step(monkeypatch, accuracies):
+    """Options for a run of constant rate whose accuracy at each step is given."""
+    measure = measuring.measure
+
+    def scripted(responder, problems, limit, ranks, output, *more):
+        share = accuracies[0 if output.stem == "before" else int(output.stem.removeprefix("step-"))]
+        monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [n < share * 20 for n in range(len(texts))])
+        return measure(responder, problems, limit, ranks, output, *more)
+
+    monkeypatch.setattr(measuring, "measure", scripted)
+    data = {
+        "pairs": tiny.make_pairs(4),
+        "problems": None,
+        "rounds": 1,
+        "validation_problems": "arithmetic:20",
+        "max_new_tokens": 3,
+    }
+    return {
+        "data": data,
+        "model": {"learning_rate": 1e-3, "warmup_ratio": 0, "schedule": "constant"},
+        "enable_checkpointing": True,
+        "ckpt_path": "last",
+    }
+
+
+def test_a_stop_just_before_a_validation_does_not_lose_it(llama, monkeypatch):
+    options = by_step(monkeypatch, [0, 0.25, 1, 0.5])
+    monkeypatch.setenv("INTERRUPT", "SIGTERM 2 step 0")
+    with pytest.raises(SystemExit):
+        run(llama, max_epochs=3, callbacks=[Interrupt(), RunCheckpoint()], **options)
+    assert run(llama, max_epochs=3, callbacks=[RunCheckpoint()], **options)[1].outcome["step"] == 2
+
+
+def test_a_run_that_is_made_longer_keeps_its_best_step_and_cannot_be_made_shorter(llama, monkeypatch):
+    options = by_step(monkeypatch, [0, 1, 0.25])
+    first = tiny.weights(run(llama, max_epochs=1, callbacks=[RunCheckpoint()], **options)[0])
+    result = run(llama, max_epochs=2, callbacks=[RunCheckpoint()], **options)[1]
+    assert tiny.relative_error(tiny.saved_weights(result.run.model), first) == 0 and result.outcome["step"] == 1
+    with pytest.raises(CGPOError, match="past the end"):
+        run(llama, max_epochs=1, callbacks=[RunCheckpoint()], **options)
+
+
+def test_a_run_that_ran_out_of_time_is_not_finished(llama, monkeypatch):
+    options = by_step(monkeypatch, [0] * 4)
+    assert (
+        run(llama, max_epochs=3, max_time={"seconds": 0}, callbacks=[RunCheckpoint()], **options)[1].outcome["step"]
+        == 1
+    )
+    assert run(llama, max_epochs=3, callbacks=[RunCheckpoint()], **options)[1].outcome["step"] == 3
+
+
+def test_a_round_without_pairs_ends_the_run_with_an_export_and_the_data_serves_another_run(llama, monkeypatch, capsys):
+    collapse = LambdaCallback(
+        on_train_end=lambda *_: monkeypatch.setattr(Grader, "grade", lambda _, texts, __: [False] * len(texts))
+    )
+    module, result = run(
+        llama, callbacks=[collapse], data={"pairs_per_step": 1}, model={"learning_rate": np.float64(1e-3)}
+    )
+    assert "The rounds end here" in capsys.readouterr().out and (result.run.model / "README.md").exists()
+    rows = pq.read_table(result.run.pairs).to_pylist()
+    assert (
+        len(tiny.metric(result.run.folder, "train/margin"))
+        == sum(bool(row["rejected_ids"]) for row in rows)
+        < len(rows)
+    )
+    again = cgpo_lightning.fit(CGPOModule(llama), module.trainer.datamodule, tiny.make_trainer())
+    assert (
+        again.run != result.run
+        and tiny.metric(again.run.folder, "train/loss")[0] == tiny.metric(result.run.folder, "train/loss")[0]
+    )

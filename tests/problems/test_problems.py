@@ -4,8 +4,10 @@ import pytest
 import tiny
 
 from cgpo_lightning.errors import CGPOError
-from cgpo_lightning.problems.problem import Problem, read_problem, read_problems
-from cgpo_lightning.problems.templates import TEMPLATES, Prompter
+from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.problems.prompter import Prompter
+from cgpo_lightning.problems.task import Task, read_problems
+from cgpo_lightning.problems.templates import TEMPLATES
 from cgpo_lightning.storage.tables import Row
 
 
@@ -21,13 +23,13 @@ def test_arithmetic_is_seeded_right_and_split_without_overlap():
 
 def test_leetcodes_question_is_its_query_and_not_its_preamble():
     row = {"prompt": "import math", "query": "Sort it.", "test": "def check(c): ...", "entry_point": "Solution().f"}
-    problem = read_problem(Row(row, "here"))
+    problem = Task().problem(Row(row, "here"))
     assert (problem.question, problem.gold["prompt"]) == ("Sort it.", "import math")
 
 
 def test_a_chat_keeps_its_system_message_and_loses_its_solution():
     chat = [{"role": role, "content": role.upper()} for role in ("system", "user", "assistant")]
-    problem = read_problem(Row({"messages": chat}, "here"))
+    problem = Task().problem(Row({"messages": chat}, "here"))
     assert (
         Prompter(tiny.make_tokenizer(), None).text(problem)
         == "<s>system: SYSTEM<|end|>\nuser: USER<|end|>\nassistant: "
@@ -35,7 +37,9 @@ def test_a_chat_keeps_its_system_message_and_loses_its_solution():
 
 
 def test_columns_can_be_named():
-    problem = read_problem(Row({"Task": "Why?", "question": "no", "Gold": 3}, "here"), "Task", "gold")
+    problem = Task(question_column="Task", answer_column="gold").problem(
+        Row({"Task": "Why?", "question": "no", "Gold": 3}, "here")
+    )
     assert (problem.question, problem.answer) == ("Why?", "3")
 
 

@@ -1,6 +1,5 @@
 """What format version 1 wrote still opens whole."""
 
-import json
 import re
 import shutil
 import tarfile
@@ -11,7 +10,7 @@ import pytest
 import tiny
 import torch
 
-from cgpo_lightning import CGPOModule, rewards
+from cgpo_lightning import CGPOModule
 from cgpo_lightning.cli import main
 from cgpo_lightning.models.source import ModelSource
 from cgpo_lightning.training.checkpoints import read_weights
@@ -90,13 +89,3 @@ def test_the_cache_serves_every_stage_without_loading_weights(monkeypatch, capsy
     references = sorted(Path("cache").glob("reference-*"))
     main(["fit", "--config=config.yaml"])
     assert sorted(Path("cache").glob("reference-*")) == references
-
-
-def test_the_built_in_rewards_find_the_scores_that_they_cached():
-    for name, sources in json.loads(Path("reward_sources.json").read_text()).items():
-        if name == "RolloutReward":  # version 1 counted some cut-off rollouts as right, so those scores are made again
-            continue
-        kind = getattr(rewards, name)
-        assert [
-            rewards.interface._source(base) for base in kind.__mro__ if base not in rewards.Reward.__mro__
-        ] == sources

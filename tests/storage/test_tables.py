@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from cgpo_lightning.errors import CGPOError
-from cgpo_lightning.problems.problem import read_problems
+from cgpo_lightning.problems.task import read_problems
 
 ROWS = [("Bond's number, in full?", "007"), ("一半是多少；\n请回答", "1/2"), ('Say "x"', "18")]
 CSV = 'question,answer\n"Bond\'s number, in full?",007\n"一半是多少；\n请回答",1/2\n"Say ""x""",18\n'
@@ -53,7 +53,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
         ("a.csv", b"question,answer\n,3\n", "line 2: the question"),
         ("a.csv", b"", "no rows"),
         ("a.jsonl", b'{"question": "a"}\n{"question": \n', "line 2: not valid JSON"),
-        ("a.jsonl", b'{"question": "a", "answer": [1]}\n', "holds a list"),
+        ("a.jsonl", b'{"question": "a", "answer": [1, 2]}\n', "holds a list"),
         ("a.jsonl", b'{"question": "a\\ud800"}\n', "line 1"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:40], "cannot be read"),
         ("a.parquet", b"text", "cannot be read"),

@@ -227,7 +227,7 @@ def test_a_loss_that_is_already_a_mean_is_refused(fit):
 
 
 @pytest.mark.parametrize("editor", ["subclass", "callback"])
-def test_edited_starting_weights_are_their_own_reference_and_no_other_runs(fit, start, editor):
+def test_edited_starting_weights_are_their_own_reference_and_no_other_runs(fit, policy, precision, start, editor):
     def edit(module):
         weight = module.model.hf.model.norm.weight.requires_grad_(False)
         weight.mul_(8)
@@ -242,6 +242,9 @@ def test_edited_starting_weights_are_their_own_reference_and_no_other_runs(fit, 
     )
     modules = [fit(**options), fit(), fit(**options)]
     assert [tiny.metric(module, "train/loss")[0] for module in modules] == [LN_2] * 3
+    stock = CGPOModule(policy)
+    tiny.make_trainer(max_steps=1, precision=precision).fit(stock, datamodule=modules[2].trainer.datamodule)
+    assert tiny.metric(stock, "train/loss") == [LN_2]
     modules[0].export("model")
     assert torch.equal(tiny.saved_weights("model")["model.norm.weight"].float(), 8 * start["model.norm.weight"])
     with pytest.raises(CGPOError, match="edited after loading"):

@@ -27,7 +27,7 @@ class ValidationAccuracy(Callback):
             name = f"step-{trainer.global_step}" if trainer.state.fn == "fit" else None
             for key, value in self._measure(trainer, pl_module.model, name).items():
                 pl_module.log(key, value, prog_bar=key == "val/accuracy", batch_size=1, reduce_fx="max", sync_dist=True)
-            if name and pl_module.in_pipeline and not monitored_checkpoint(trainer):
+            if name:
                 _keep_if_best(trainer, pl_module)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -37,6 +37,7 @@ class ValidationAccuracy(Callback):
         stale = not data.run.results(name).exists() or self._measured not in (None, model.checksums())
         if model.ranks.any(stale):
             record_metrics(trainer, self._measure(trainer, model, name), to_loggers=True)
+            _keep_if_best(trainer, pl_module)
         if trainer.is_global_zero:
             accuracy.conclude(data.run, data.run.results(name), trainer.global_step)
 
@@ -54,12 +55,12 @@ def monitored_checkpoint(trainer: Any) -> ModelCheckpoint | None:
 
 
 def _keep_if_best(trainer: Any, module: Any) -> None:
-    """The weights of the run's very last step need no copy, since they are still there at its end."""
     data, step = trainer.datamodule, trainer.global_step
+    if not module.in_pipeline or monitored_checkpoint(trainer):
+        return
     if module.model.ranks.first(trainer.is_global_zero and accuracy.most_accurate_step(data.run) == step):
-        earlier = data.run.best_checkpoints()
-        if not (data.round.is_last and step == module.schedule_steps.stop):
-            trainer.save_checkpoint(data.run.best / data.run.checkpoint(step).name, weights_only=True)
+        earlier = {number: path for number, path in data.run.best_checkpoints().items() if number != step}
+        trainer.save_checkpoint(data.run.best / data.run.checkpoint(step).name, weights_only=True)
         # A run that resumes from before this step still needs the one that was best then.
         for number in list(earlier)[:-1] if trainer.is_global_zero else ():
             remove(earlier[number])

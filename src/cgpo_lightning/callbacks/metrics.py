@@ -40,7 +40,7 @@ class Metrics(Callback):
             "train/peak_memory_gib": peak_memory_gib(trainer.strategy.root_device),
         }
         pl_module.log_dict(added)
-        record_metrics(trainer, metrics | added)
+        record_metrics(trainer, {name: value for name, value in (metrics | added).items() if not math.isnan(value)})
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:

@@ -28,10 +28,15 @@ class ReferenceScores(Callback):
         model.mark_start()
         if module.options.reference == "resident":
             model.keep_reference_resident()
-        elif model.ranks.any(data.store.reference is None):
-            data.store.reference = self._scores(data.store, model, data.options)
-            if model.ranks.rank == 0:
-                data.store.save(data.run.round_pairs(data.round.number))
+            return
+        store, scorer = data.store, (model.start_checksums, model.placement.dtype, model.options.quantization)
+        if store.scorer is None and store.reference is not None:  # it was read from the run's file
+            trained_on = getattr(module, "record", {}).get("options", {}).get("the pairs")
+            store.scorer = scorer if (model.trained() and trained_on == store.digest) or trainer.ckpt_path else None
+        if model.ranks.any(store.scorer != scorer):
+            store.reference, store.scorer = self._scores(store, model, data.options), scorer
+            if model.ranks.rank == 0 and (trainer.state.fn == "fit" or not data.run.has_steps()):
+                store.save(data.run.round_pairs(data.round.number))
 
     # Lightning's Tuner saves a checkpoint and then trains, before any other callback's `on_fit_start`.
     on_fit_start = on_validation_start = on_save_checkpoint = score  # type: ignore[assignment]

@@ -24,6 +24,7 @@ class RunFolder(Callback):
         data = trainer.datamodule
         check_setup(trainer, pl_module, data)
         settle_defaults(trainer, pl_module, data, rounds=False)
+        pl_module.save_hyperparameters({}, logger=False)  # `_log_options` logs them, less what is private
         store, part = data.store, data.round  # this builds the pairs, before the weights for training are loaded
         log.info("%s\nRun folder: %s", store.summary, data.run.folder)
         if stage == "fit":
@@ -61,13 +62,11 @@ class RunFolder(Callback):
             data.run.note(
                 token_budget=budget, attention=model.kernel, ranks=model.ranks.size, options=options, finished=None
             )
-        pl_module.save_hyperparameters({}, logger=False)  # they are logged here instead, with the data module's
-        named = {f"model.{name}": value for name, value in pl_module.hparams.items()}
-        named |= {f"data.{name}": value for name, value in data.hparams.items()}
-        named |= {"model.policy": pl_module.source.name, "data.policy": data.source.name}
-        for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
-            shown = named if isinstance(logger, CSVLogger | TensorBoardLogger) else shareable(named)
-            logger.log_hyperparams({name.removeprefix("model."): value for name, value in shown.items()})
+        _log_options(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "validate":
+            _log_options(trainer, pl_module)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not pl_module.in_pipeline:  # the pipeline still has the export to write
@@ -88,3 +87,14 @@ def _redirect_checkpoints(trainer: Any, folder: str | None) -> None:
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, ModelCheckpoint) and callback.dirpath == folder:
             callback.dirpath, callback.best_k_models = str(trainer.datamodule.run.checkpoints), {}
+
+
+def _log_options(trainer: Any, pl_module: Any) -> None:
+    data = trainer.datamodule
+    named = {f"model.{name}": value for name, value in pl_module.hparams.items()}
+    named |= {f"data.{name}": value for name, value in data.hparams.items()}
+    named |= {"model.policy": pl_module.source.name, "data.policy": data.source.name} | data.inputs
+    for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
+        shown = {name: value for name, value in named.items() if not name.startswith("the ")}
+        shown = shown if isinstance(logger, CSVLogger | TensorBoardLogger) else shareable(named)
+        logger.log_hyperparams({name.removeprefix("model."): value for name, value in shown.items()})

@@ -27,6 +27,7 @@ class RunCheckpoint(Checkpoint):
             require(value is None or value > 0, f"checkpoint.{name}={value} must be above 0.")
         self.every_n_steps, self.every_minutes, self.keep = every_n_steps, every_minutes, keep
         self._signal, self._saved_step, self._saved_at = 0, 0, 0.0
+        self._due = self._stopping = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signal, self._saved_step, self._saved_at = 0, trainer.global_step, time.monotonic()
@@ -44,19 +45,30 @@ class RunCheckpoint(Checkpoint):
         ranks, step = Ranks.of(trainer), trainer.global_step
         overdue = ranks.any(time.monotonic() - self._saved_at > 60 * self.every_minutes)
         _, place = trainer.datamodule.round.position(step, trainer.num_training_batches)
-        if overdue or (step % self.every_n_steps if self.every_n_steps else place) == 0:
+        self._stopping = ranks.any(bool(self._signal))
+        self._due = self._stopping or overdue or (step % self.every_n_steps if self.every_n_steps else place) == 0
+        if not trainer.enable_validation:
+            self._act(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._stopping:  # the job may be killed before the validation ends. If it is not, this is saved again.
             self._save(trainer)
-        self._stop_if_told(trainer)
+            self._saved_step = -1
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """Only now is a step's validation over. A run that resumed from before it would skip it."""
+        self._act(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
-        self._stop_if_told(trainer)
+        self._due, self._stopping = True, Ranks.of(trainer).any(bool(self._signal))
+        self._act(trainer)
 
-    def _stop_if_told(self, trainer: Any) -> None:
-        ranks = Ranks.of(trainer)
-        if ranks.any(bool(self._signal)):
+    def _act(self, trainer: Any) -> None:
+        if self._due:
             self._save(trainer)
-            step = trainer.global_step
+        stopping, self._due, self._stopping = self._stopping, False, False
+        if stopping:
+            ranks, step = Ranks.of(trainer), trainer.global_step
             log.warning("Stopped at step %d, which is saved. The same command with --ckpt_path=last goes on.", step)
             raise exit_for(max(ranks.gather(self._signal)), first_rank=ranks.rank == 0)
 

@@ -3,7 +3,6 @@
 import os
 import shlex
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +26,7 @@ from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.log import log
 from cgpo_lightning.models.source import fastest_dtype
 from cgpo_lightning.module import CGPOModule
+from cgpo_lightning.problems.checker import checker_name
 from cgpo_lightning.storage.atomic import write_text
 from cgpo_lightning.training.ranks import Ranks
 from cgpo_lightning.training.strategy import TIMEOUT, CGPOStrategy, compute_dtype
@@ -44,7 +44,6 @@ _TRAINER_DEFAULTS = {
 def run(verb: str, arguments: list[str]) -> None:
     disable_progress_bar()
     tune_process()
-    sys.path.append(os.getcwd())  # as under `python -m`, a class_path may name a file in the current folder
     with one_line_errors(verb):
         command = Command(verb, arguments)
     getattr(command, verb)()
@@ -90,10 +89,12 @@ class Command(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.link_arguments(
-            "model.init_args.policy" if self.subclass_mode_model else "model.policy",
-            "data.init_args.policy" if self.subclass_mode_data else "data.policy",
+        model, data = (
+            ("model.init_args" if self.subclass_mode_model else "model"),
+            ("data.init_args" if self.subclass_mode_data else "data"),
         )
+        for name in ("policy", "trust_remote_code"):
+            parser.link_arguments(f"{model}.{name}", f"{data}.{name}")
         parser.add_class_arguments(RunCheckpoint, "checkpoint", instantiate=False)
         parser.add_class_arguments(WandbOptions, "wandb")
         if self.verb == "build":
@@ -103,6 +104,7 @@ class Command(LightningCLI):
             parser.add_argument(
                 "--samples_output", type=str | None, help="Also write every response to this .jsonl file."
             )
+            return
         explanation = "A checkpoint's folder, or `last` for the newest checkpoint of a run with this config, if any."
         parser.add_argument("--ckpt_path", type=str | None, help=explanation)
 
@@ -181,6 +183,7 @@ class Command(LightningCLI):
             self.tracking.finish(result.outcome)
         options = self.datamodule.options
         words = ["--model", str(result.run.model), "--benchmark", options.validation_problems or "gsm8k"]
+        words += ["--checker", checker_name(options.checker)] if options.checker else []
         words += ["--output", "results.jsonl", "--max_new_tokens", str(options.max_new_tokens)]
         if not result.outcome or result.outcome.get("beats_start", True):
             print(f"Next: cgpo evaluate {shlex.join(words)}")

@@ -39,7 +39,8 @@ class Answering:
             "precision": str(responder.placement.dtype).removeprefix("torch."),
             "quantization": responder.quantization,
         }
-        return {"template": responder.prompter.name, "settings": sampling | precision}
+        prompting = {name: value for name, value in vars(responder.prompter.prompting).items() if name != "template"}
+        return {"template": responder.prompter.name, "settings": sampling | precision | prompting}
 
     def __call__(
         self, responder: Responder, questions: Sequence[Question], advance: Advance = int

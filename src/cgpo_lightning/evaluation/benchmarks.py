@@ -1,11 +1,13 @@
 """Test sets by name."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.problems.arithmetic import arithmetic_rows
-from cgpo_lightning.problems.problem import Problem, read_problem
+from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.problems.task import Task
 from cgpo_lightning.storage.tables import Row, read_rows
 
 _MATH_SUBJECTS = (
@@ -62,15 +64,13 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Row]]] = {
 _ALIASES = {"math500": "math-500", "leetcodedataset": "leetcode", "livecodebench": "livecodebench-v6"}
 
 
-def read_benchmark(
-    source: str, question_column: str | None = None, answer_column: str | None = None
-) -> Iterator[tuple[Row, Problem]]:
+def read_benchmark(source: str, task: Task | None = None, *, quietly: bool = False) -> Iterator[Problem]:
     """Stream a named benchmark, `arithmetic` (its test split unless another is named), a file or a hub data set."""
-    name = _ALIASES.get(source.lower(), source.lower())
+    name, task = _ALIASES.get(source.lower(), source.lower()), task or Task()
     if rows := BENCHMARKS[name]() if name in BENCHMARKS else arithmetic_rows(source, default_split="test"):
-        return ((row, read_problem(row)) for row in rows)
+        return replace(task, question_column=None, answer_column=None).read(rows, quietly=quietly)
     require(
         "." in source or "/" in source,
         f"{source} is not a benchmark. Name a file, a hub data set, arithmetic, or one of {', '.join(BENCHMARKS)}.",
     )
-    return ((row, read_problem(row, question_column, answer_column)) for row in read_rows(source))
+    return task.read(read_rows(source), quietly=quietly)

@@ -56,7 +56,10 @@ def _require_same_problems(base: Results, other: Results) -> None:
         f"{base.path} and {other.path} hold different problems ({len(base.outcomes):,} and {len(other.outcomes):,}, "
         f"of which {shared:,} are in both). Evaluate both models on the same problems, with the same question column.",
     )
-    unlike = sum(other.golds.get(problem, golds) != golds for problem, golds in base.golds.items())
+    both = [(golds, other.golds[problem]) for problem, golds in base.golds.items() if problem in other.golds]
+    unlike = sum(
+        ours != theirs and min(ours).startswith("row") == min(theirs).startswith("row") for ours, theirs in both
+    )
     require(
         not unlike,
         f"{base.path} and {other.path} were graded against different gold answers, on {unlike:,} of their problems. "

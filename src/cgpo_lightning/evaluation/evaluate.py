@@ -15,10 +15,12 @@ from cgpo_lightning.evaluation.answering import Answering, Question
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.evaluation.grade import Response, check_tests, write_graded
 from cgpo_lightning.evaluation.results import summarize
+from cgpo_lightning.grading import require_judgeable
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization, fastest_dtype
 from cgpo_lightning.pairs.build import ids_digest
 from cgpo_lightning.pairs.options import DEFAULT_NEW_TOKENS
-from cgpo_lightning.problems.problem import Problem, require_gold
+from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.problems.task import Task
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.cache import cache_root, digest, entry
@@ -27,7 +29,7 @@ from cgpo_lightning.storage.tables import Row, write_jsonl
 
 
 @dataclass(kw_only=True)
-class Evaluation:
+class Evaluation(Task):
     """Measure a model's accuracy on a benchmark. A stopped run goes on from its last shard."""
 
     model: str
@@ -36,8 +38,8 @@ class Evaluation:
     """gsm8k, math, math-500, cnmo24, leetcode, livecodebench-v6, arithmetic, or your own file or hub data set."""
     output: str
     """The .jsonl file to write: the benchmark's rows, with each response and its verdict."""
-    template: str | None = None
-    """As in `fit`. An export brings its own; for other models the default is the chat template."""
+    trust_remote_code: bool = False
+    """Let the model run Python code that comes with it."""
     reasoning: bool = False
     """The protocol for reasoning models: 4 samples, temperature 0.6, top-p 0.95 and 32,768 new tokens."""
     samples: int | None = None
@@ -48,16 +50,10 @@ class Evaluation:
     """By default 1."""
     max_new_tokens: int | None = None
     """By default 1,024, as in `fit`."""
-    limit: int | None = None
-    """Take only the first problems."""
     grade: bool = True
     """Set to false to only generate, and run `grade` on another machine."""
     seed: int = 42
     """For sampling."""
-    question_column: str | None = None
-    """In your own file. By default, the one of question, problem, prompt, query and messages that it has."""
-    answer_column: str | None = None
-    """In your own file. By default, answer."""
     precision: Literal["bf16", "fp32"] | None = None
     """By default bf16 where the hardware has it, unless the model is an export in fp32."""
     quantization: Quantization | None = None
@@ -72,12 +68,14 @@ class Evaluation:
     """Where responses are cached. By default, cgpo_lightning in the user's cache folder."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.grade or not self.checker, "checker has no effect with grade=false. Give it to `grade` instead.")
         defaults = (4, 0.6, 0.95, 32768) if self.reasoning else (1, 0.0, 1.0, DEFAULT_NEW_TOKENS)
         given = (self.samples, self.temperature, self.top_p, self.max_new_tokens)
         samples, temperature, top_p, length = (d if g is None else g for g, d in zip(given, defaults, strict=True))
         self._samples = int(samples)
         self._answering = Answering(max_new_tokens=int(length), temperature=temperature, top_p=top_p, seed=self.seed)
-        for name in ("samples", "limit", "decode_slots", "shard_size"):
+        for name in ("samples", "decode_slots", "shard_size"):
             require(getattr(self, name) is None or getattr(self, name) >= 1, f"{name} must be 1 or more.")
         require(samples == 1 or temperature, f"samples={samples} would all be the same; set a temperature above 0.")
         check_output(Path(self.output).expanduser(), [self.benchmark])
@@ -110,7 +108,7 @@ class Evaluation:
             print(f"Results: {output}")
 
     def _responder(self, device: torch.device) -> Responder:
-        source = ModelSource(self.model)
+        source = ModelSource(self.model, trust_remote_code=self.trust_remote_code)
         recipe = source.json(RECIPE_FILE)
         require(
             not (self.template and recipe and self.template != recipe["template"]),
@@ -120,17 +118,23 @@ class Evaluation:
         precision = self.precision or ("fp32" if recipe and source.config.dtype == torch.float32 else None)
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, None: fastest_dtype(device)}[precision]
         placement = Placement(device, dtype, self.spread)
-        return Responder(source, self.template, placement, slots=self.decode_slots, quantization=self.quantization)
+        return Responder(source, self, placement, slots=self.decode_slots, quantization=self.quantization)
 
-    def _rows(self) -> Iterator[tuple[Row, Problem]]:
-        return islice(read_benchmark(self.benchmark, self.question_column, self.answer_column), self.limit)
+    def _problems(self, responder: Responder, *, quietly: bool = False) -> Iterator[Problem]:
+        return islice(
+            read_benchmark(self.benchmark, self.for_model(vars(responder.prompter.prompting)), quietly=quietly),
+            self.limit,
+        )
 
     def _questions(self, responder: Responder) -> list[Question]:
         """Check every row, and keep its prompt alone: LiveCodeBench's tests take gigabytes."""
-        questions, seen, checked = [], Counter[str](), None
-        for _, problem in self._rows():
+        questions: list[Question] = []
+        seen, checked = Counter[str](), None
+        for problem in self._problems(responder):
+            if not questions:
+                responder.show_prompt(problem)
             if self.grade:
-                require_gold(problem, "grading")
+                require_judgeable(problem.gold, problem.where)
                 checked = check_tests(problem.gold, problem.where, checked)
             [ids], first = responder.prompt_ids([problem]), seen[problem.id]
             questions += [Question(problem.id, ids, first + n) for n in range(self._samples)]
@@ -141,10 +145,14 @@ class Evaluation:
     def _responses(self, stage: Stage, responder: Responder) -> Iterator[Response]:
         answers = (answer for table in stage.tables() for answer in table.to_pylist())
         settings = {"model": responder.source.name, "benchmark": self.benchmark} | self._answering.settings(responder)
-        for row, problem in self._rows():
+        for problem in self._problems(responder, quietly=True):
             for answer in islice(answers, self._samples):
-                added: dict[str, Any] = ({"answer": problem.answer} if problem.answer else {}) | answer | settings
+                added: dict[str, Any] = (
+                    ({"answer": problem.answer} if problem.answer and "other_answers" not in problem.gold else {})
+                    | answer
+                    | settings
+                )
                 own = {
-                    name: cell for name, cell in row.original.items() if name.strip().lower() not in (*added, "correct")
+                    name: cell for name, cell in problem.row.items() if name.strip().lower() not in (*added, "correct")
                 }
-                yield Response(Row(own | added, row.where), answer["response"], problem.gold)
+                yield Response(Row(own | added, problem.where), answer["response"], problem.gold)

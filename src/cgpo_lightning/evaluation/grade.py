@@ -8,10 +8,11 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.evaluation.results import gold_id, grader_column, read_flag, row_id, summarize
-from cgpo_lightning.grading import Gold, Grader, check_gradable
+from cgpo_lightning.evaluation.results import grading_columns, read_flag, row_id, summarize
+from cgpo_lightning.grading import Gold, Grader, check_gradable, require_judgeable
 from cgpo_lightning.grading.code import is_code, validate_tests
-from cgpo_lightning.problems.problem import read_gold
+from cgpo_lightning.problems.checker import Checker
+from cgpo_lightning.problems.task import Task
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.tables import Row, read_rows, write_jsonl
 
@@ -26,21 +27,28 @@ class Response:
     gold: Gold
 
 
-def grade(responses: str, output: str, response_column: str = "response", answer_column: str | None = None) -> None:
+def grade(
+    responses: str,
+    output: str,
+    response_column: str = "response",
+    answer_column: str | None = None,
+    checker: Checker | None = None,
+) -> None:
     """Grade responses that were made elsewhere, and print their accuracy.
 
     Args:
-        responses: A JSONL, JSON, CSV, TSV or Parquet file. Each row has a response, and either an `answer` or the test
-            columns of LeetCodeDataset or LiveCodeBench.
+        responses: A JSONL, JSON, CSV, TSV or Parquet file. Each row has a response or a list of them, and its
+            answer or tests.
         output: The .jsonl file to write: the same rows in the same order, with `correct`, `grader` and `gold_id` added.
         response_column: The column that holds the response.
         answer_column: The column that holds the right answer, if it is not `answer`.
+        checker: A function check(response, row) -> bool, such as my_task.check, in place of the built-in grader.
     """
-    target = Path(output).expanduser()
+    target, task = Path(output).expanduser(), Task(answer_column=answer_column, checker=checker)
     check_output(target, [responses])
-    total, blank = _validate(_read(responses, response_column, answer_column))
+    total, blank = _validate(_read(responses, response_column, task))
     require(total, f"{responses} has no rows. It needs a header or keys, and at least one response.")
-    write_graded(target, _read(responses, response_column, answer_column), total)
+    write_graded(target, _read(responses, response_column, task), total)
     print(summarize(target))
     if blank:
         print(f"Empty, and counted as wrong: {blank:,} of {total:,}.")
@@ -65,16 +73,28 @@ def check_tests(gold: Gold, where: str, last_checked: Gold | None) -> Gold | Non
     return gold
 
 
-def _read(source: str, response_column: str, answer_column: str | None) -> Iterator[Response]:
-    for row in read_rows(source):
+def _read(source: str, response_column: str, task: Task) -> Iterator[Response]:
+    for position, row in enumerate(read_rows(source)):
         column = row.column([response_column.strip().lower()], remedy="Name the responses' column as response_column.")
-        gold = read_gold(row, answer_column)
+        gold = task.gold(row)
         require(
             gold,
-            f"{row.where}: nothing to grade against. Fill in `{answer_column or 'answer'}`, name another column as "
-            "answer_column, or keep the test columns of LeetCodeDataset or LiveCodeBench.",
+            f"{row.where}: nothing to grade against. Fill in `{task.answer_column or 'answer'}`, set "
+            "answer_column, keep the columns of its tests, or name a --checker.",
         )
-        yield Response(row, row.text(column) or "", gold)
+        require_judgeable(gold, row.where)
+        if not isinstance(row[column], list):
+            yield Response(row, row.text(column) or "", gold)
+            continue
+        require(row[column], f"{row.where}: `{column}` is an empty list. Give it a response, or delete the row.")
+        for sample, response in enumerate(row[column]):  # the results have a row for each
+            own = {
+                name: cell
+                for name, cell in row.original.items()
+                if name.strip().lower() not in (column, "sample", "problem_id")
+            }
+            one = Row(own | {column: response, "sample": sample, "problem_id": row_id(row, position)}, row.where)
+            yield Response(one, one.text(column) or "", gold)
 
 
 def _validate(responses: Iterator[Response]) -> tuple[int, int]:
@@ -92,10 +112,16 @@ def _validate(responses: Iterator[Response]) -> tuple[int, int]:
 def _graded_rows(responses: Iterator[Response], grader: Grader, bar: tqdm) -> Iterator[dict[str, Any]]:
     for batch in _batches(responses):
         verdicts = grader.grade([response.text for response in batch], [response.gold for response in batch])
-        for response, correct in zip(batch, verdicts, strict=True):
-            added = grader_column() | gold_id(response.gold) | {"correct": correct}
+        for index, (response, correct) in enumerate(zip(batch, verdicts, strict=True)):
+            added = (
+                grading_columns(response.gold)
+                | {"correct": correct}
+                | ({"timed_out": True} if index in grader.timed_out else {})
+            )
             yield {
-                name: cell for name, cell in response.row.original.items() if name.strip().lower() not in added
+                name: cell
+                for name, cell in response.row.original.items()
+                if name.strip().lower() not in {*added, "timed_out"}
             } | added
         bar.update(len(batch))
 

@@ -7,8 +7,11 @@ from pathlib import Path
 
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.statistics import accuracy
-from cgpo_lightning.grading import Gold, grader_identity
-from cgpo_lightning.problems.problem import QUESTION_COLUMNS, problem_id, read_gold, read_question
+from cgpo_lightning.grading import Gold, grader_name
+from cgpo_lightning.problems.checker import CheckedRow
+from cgpo_lightning.problems.layouts import QUESTION_COLUMNS, layout_of
+from cgpo_lightning.problems.problem import problem_id
+from cgpo_lightning.problems.task import Task
 from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.tables import Row, read_rows
 
@@ -29,13 +32,14 @@ class Results:
     """The ids of each problem's gold answers, where the file has them."""
 
 
-def gold_id(gold: Gold) -> dict[str, str]:
-    """The column of a results file that names what a response was graded against."""
-    return {"gold_id": digest(gold)[:16]}
+def grading_columns(gold: Gold) -> dict[str, str]:
+    """The columns of a results file that name the grader, and what it graded against."""
+    return {"grader": grader_name(gold), "gold_id": _gold_id(gold)}
 
 
-def grader_column() -> dict[str, str]:
-    return {"grader": f"built-in {grader_identity()[:8]}"}
+def _gold_id(gold: Gold) -> str:
+    """A checker's gold is the whole row, so its id compares only with another checker's."""
+    return ("row " if isinstance(gold, CheckedRow) else "") + digest(gold)[:16]
 
 
 def read_results(path: str | Path) -> Results:
@@ -48,8 +52,8 @@ def read_results(path: str | Path) -> Results:
         require(correct is not None, f"{row.where}: no verdict in `correct`. {_grade_command(path)}")
         outcomes[problem := row_id(row, position)].append(bool(correct))
         with suppress(CGPOError):  # another program's `answer` may be anything
-            if row.text("gold_id") or read_gold(row):
-                golds[problem].add(row.text("gold_id") or gold_id(read_gold(row))["gold_id"])
+            if gold := row.text("gold_id") or ((read := Task().gold(row)) and _gold_id(read)):
+                golds[problem].add(gold)
         if (was_cut_off := read_flag(row, "cut_off")) is not None:
             cut_off = (cut_off or 0) + was_cut_off
         columns = {name: row[name] or "default" for name in ("model", "benchmark", "template", "grader") if name in row}
@@ -80,15 +84,27 @@ def summarize(path: str | Path) -> str:
 
 def row_id(row: Row, position: int) -> str:
     """The id of a row's problem, which groups its samples and pairs it across files."""
-    if given := row.text("problem_id"):
-        return given.strip()
-    if "question_content" in row and "public_test_cases" in row:
-        return problem_id(read_question(row))
-    for column in QUESTION_COLUMNS:
-        is_preamble = column == "prompt" and "entry_point" in row  # LeetCodeDataset's is shared by most problems
-        if str(row.get(column) or "").strip() and not is_preamble:
-            return problem_id(read_question(row, column))
-    return digest(read_gold(row), position)[:16]
+    given = (row.text("problem_id") or "").strip()
+    if given and "settings" in row:
+        return given
+    # A LeetCodeDataset row without its question still has `prompt`, which most problems share.
+    with suppress(CGPOError):
+        if "query" in row or "entry_point" not in row or f"def {row['entry_point']}(" in str(row.get("prompt")):
+            column = next(
+                (name for name in QUESTION_COLUMNS if row.get(name) and layout_of(row).question == QUESTION_COLUMNS),
+                None,
+            )
+            problem = Task(question_column=column, checker=_no_gold).problem(row)
+            # Version 1 took the id of a chat from its last question alone.
+            return problem.id if given in ("", problem_id(problem.question)) else given
+    with suppress(CGPOError):
+        given = given or digest(Task().gold(row), position)[:16]
+    return given or digest(position)[:16]
+
+
+def _no_gold(*_: object) -> bool:
+    """As the checker of a reader that wants only the prompt, it keeps the answer from being read."""
+    return False
 
 
 def read_flag(row: Row, column: str) -> bool | None:

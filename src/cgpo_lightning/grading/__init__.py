@@ -1,5 +1,23 @@
-"""Is a response right? Maths by its final answer, code by running its tests in a sandbox."""
+"""Is a response right? By its final answer, by running its tests in a sandbox, or by a user's checker."""
 
-from cgpo_lightning.grading.grader import Gold, Grader, can_be_right, check_gradable, grader_identity
+from cgpo_lightning.grading.grader import (
+    Gold,
+    Grader,
+    can_be_right,
+    check_gradable,
+    grader_identity,
+    grader_name,
+    require_gradable,
+    require_judgeable,
+)
 
-__all__ = ["Gold", "Grader", "can_be_right", "check_gradable", "grader_identity"]
+__all__ = [
+    "Gold",
+    "Grader",
+    "can_be_right",
+    "check_gradable",
+    "grader_identity",
+    "grader_name",
+    "require_gradable",
+    "require_judgeable",
+]

@@ -1,117 +1,155 @@
-"""Find the final answer in a text, and settle the comparisons that need no algebra.
+"""The second rule of grading: where a text states its final answer.
 
-This runs in the caller's process with no time limit, so every search here takes linear time.
+This runs in the caller's process with no time limit, so each search takes linear time or reads a bounded text.
 """
 
 import re
 from dataclasses import dataclass
-from decimal import Decimal
-from functools import lru_cache
 
-ROUNDING_MARGIN = Decimal("1e-5")  # math-verify rounds to 6 places, so it decides between closer numbers
+from cgpo_lightning.grading.quantities import DECIMAL, SCALES, read_quantity
+from cgpo_lightning.grading.spelling import normalised, trimmed, without_text
+
 MAX_ANSWER_CHARACTERS = 1000
 
-_NUMBER = r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3}){1,9}|[0-9]{1,30})(?:\.[0-9]{1,30})?"
-_PLAIN_NUMBER = re.compile(rf"(?:\\?\$|[€£¥])?({_NUMBER})")
-_SPACED_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(?:\s[0-9]{3})+(?:\.[0-9]+)?")
-_WITH_WORKING = re.compile(rf"(\$?{_NUMBER}) \(\$?[0-9.,]{{1,40}}(?: ?[-+*/x×÷=] ?\$?[0-9.,]{{1,40}}){{1,20}}\)")
-_CLOSING_NUMBER = re.compile(rf"(?:= ?|[:a-zA-Z] )\$?({_NUMBER})\.?\Z")
+_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).){1,5000})</answer>", re.DOTALL | re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{| ([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
-_BOX_JOINER = re.compile(r"(?:[\s$,]|\\[()]|and|or)*+")
+_BOX_JOINER = re.compile(r"(?:[\s$,;&]|\\[()\\]|\\text\{[\sa-z,]{0,9}\}|and|or|\\?[a-z]{1,6}(?:_\{?\d\}?)?\s?=)*+")
 _MARKER = re.compile(
     # Four hashes are also a Markdown heading, which is no number and is not the last line.
-    rf"(?<!#)####(?= ?\$?{_NUMBER}[ \t]*+\n|[^\n#]{{1,200}}\Z)"
-    r"|\banswer(?: is\b\**+:?|\**+:)|答案(?:[是为][:：]?|[:：])",
+    rf"(?<!#)####(?= ?\$?-?{DECIMAL}[ \t]*+\n|[^\n#]{{1,200}}\Z)"
+    r"|\b(?:answers?|(?:correct|right|best) (?:option|choice))(?: (?:is|are|would be)\b\**+:?|\**+ ?:)"
+    r"|答案(?:[是为]:?|:)",
     re.IGNORECASE,
 )
-_SENTENCE_END = re.compile(r"\.\s|[。\n]")
-_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}")
-_DELIMITED = re.compile(r"\$([^$]+)\$|\$\$([^$]+)\$\$|\\\(((?:(?!\\\)).)+)\\\)|\\\[(.+)\\\]")
-_PROSE = re.compile(r"(?<!\\)\$|\\[(\[]|(?:^|\s)(?!and\s)(?:[a-zA-Z]{3,}|is|so)(?:[\s,]|$)|[\u4e00-\u9fff]")
-_LIST_WORD = re.compile(r",? (?:and|or) (?![^{}]{0,50}\})")  # outside braces, where math-verify would read letters
-_WORDS = re.compile(r"[^\W\d_]{3,}(?:[ '-][^\W\d_]+)*|[\u4e00-\u9fff]+|no", re.IGNORECASE)
+_REMARK_BEFORE = re.compile(
+    r"\b(?:this|that|whether|if|why|hope|(?:check|verify|confirm|ensure|sure)\w*(?: that)?)"
+    r"(?: the| our| my)?(?: final)? \Z",
+    re.I,
+)
+_REMARK = re.compile(
+    r"(?:indeed |also |therefore )?"
+    r"(?:not|(?:in)?correct|right|wrong|helpful|useful|clear|reasonable|consistent|valid|verified|confirmed)\b",
+    re.I,
+)
+_SENTENCE_END = re.compile(r"(?<![ap]\.m)(?<!^[A-Z])(?<! [A-Z])[.!]\s|(?<=[ap]\.m)\.\s(?=[A-Z])|[。\n]")
+_DISPLAYED = re.compile(r"\$\$[^$]+\$\$|\\\[.+?\\\]", re.DOTALL)
+_WITH_WORKING = re.compile(
+    rf"(\$?-?{DECIMAL}) \(\$?[0-9.,]{{1,40}}(?: ?(?:[-+*/x=]|\\times) {{0,2}}\$?[0-9.,]{{1,40}}){{1,20}}\)"
+)
+_CLOSING_NUMBER = re.compile(rf"(?:= ?|: |[a-zA-Z]{{2}} )\$?(-?{DECIMAL})\.?\Z")
+_PROSE = re.compile(
+    r"(?<!\\)\$|[a-zA-Z]: |\\[(\[]|\*\*|"
+    r"(?:^|\s)(?!(?:and|sin|cos|tan|log|mod)\b)(?:[a-zA-Z]{3,}|is|so|as)(?:[\s,:]|$)|[\u4e00-\u9fff]"
+)
+
+_GROUP = r"\{(?:[^{}]|\{[^{}]{0,99}\}){0,99}\}"
+_ATOM = (
+    rf"(?:(?:\\?\$)?{DECIMAL}(?:[eE][-+]?\d+)?|\\(?!text|times|cdot)[a-zA-Z]+(?:{_GROUP}){{0,2}}"
+    rf"|(?<![a-z]{{2}})\^(?:{_GROUP}|\\circ|\w)|(?<![a-zA-Z'’])[a-z](?![a-zA-Z'’.]\w|[a-zA-Z]))"
+)
+_VALUE = re.compile(
+    rf"""\$\$(?P<a>[^$]+)\$\$ | \\\[(?P<b>.+?)\\\] | \\\((?P<c>.+?)\\\) | (?<!\\)\$(?P<d>[^$\s](?:[^$]*[^$\s])?)\$(?!\d)
+    | (?:(?<![\w)])-)?(?:\d+\ (?=\d+/\d))?{_ATOM}
+      (?:(?:\ ?(?:[-+*/]|\\times|\\cdot)\ {{0,2}}|:(?=\d)|\ (?=\\pi|\\sqrt)|){_ATOM})*+
+      (?:\ (?:{"|".join(SCALES)})\b)*(?:\ ?\\?%|\ ?[aApP]\.?[mM]\b\.?)?""",
+    re.VERBOSE | re.DOTALL,
+)
+_CIRCUMSTANCE = re.compile(
+    r"\b(?:after|in|over|within|during|per|across|among|from|for|out of|at|on)(?: the| all| each)? \**\Z", re.I
+)
+_REASON = re.compile(r"\b(?:because|since|which|as|given)\b|\(", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
     text: str
-    """The answer without its decoration."""
-    source: str
-    """What math-verify reads: a box, or prose in which it finds the answer itself."""
-    number: Decimal | None = None
+    """What stands where the answer should be: a box's content, a marked sentence, or else the whole response."""
+    marked: bool = False
+    boxed: bool = False
+
+    @property
+    def is_prose(self) -> bool:
+        return (
+            not self.boxed
+            and bool("\n" in self.text or _PROSE.search(without_text(self.text)))
+            and not read_quantity(self.text)
+        )
+
+    def formula(self) -> str:
+        """The number or formula that it states. In prose with no marker, that is the last one."""
+        if worked := _WITH_WORKING.fullmatch(self.text):  # "18 (9 x 2)" is no product
+            return worked[1]
+        if not self.is_prose and len(self.text) <= MAX_ANSWER_CHARACTERS:
+            return self.text
+        if not self.marked and (closing := _CLOSING_NUMBER.search(self.text[-100:])):
+            return closing[1]
+        text = self.text[-MAX_ANSWER_CHARACTERS:]
+        values = _values(text)
+        if self.marked and len(values) > 1:
+            values = _stated(text, values)
+        return ", ".join(_content(value) for value in (values if self.marked else values[-1:]))
 
 
 def find_answer(text: str) -> Answer:
-    """The last box; else what follows the last `####` or "answer is"; else the last number or formula."""
-    if (boxed := _last_box(text)) is not None:
-        return _formula(_trim(boxed))
-    if markers := list(_MARKER.finditer(text)):
-        rest = text[markers[-1].end() :].lstrip("* \t\n")
-        return _stated(_SENTENCE_END.split(rest, maxsplit=1)[0], prose=f"The answer is {rest}")
-    if closing := _CLOSING_NUMBER.search(text[-100:]):
-        return _formula(closing[1])
-    return _stated(text, prose=text)
+    """Within any <answer> tags: the last box, or else what follows the last `####` or "answer is"."""
+    text = normalised(text)
+    if tagged := _TAGGED.findall(text):
+        inside = find_answer(tagged[-1].strip())
+        return Answer(inside.text, True, inside.boxed)
+    if (boxed := last_box(text)) is not None:
+        return Answer(trimmed(boxed), True, True)
+    for marker in reversed(list(_MARKER.finditer(text))[-50:]):
+        rest = text[marker.end() :][: 2 * MAX_ANSWER_CHARACTERS].lstrip("* \t\n")
+        statement = displayed[0] if (displayed := _DISPLAYED.match(rest)) else _SENTENCE_END.split(rest, maxsplit=1)[0]
+        is_remark = marker[0].rstrip("*")[-1] not in ":#" and (
+            _REMARK.match(statement)
+            or (_REMARK_BEFORE.search(text[: marker.start()][-40:]) and statement[:2].isalpha())
+        )
+        if not is_remark:
+            return Answer(trimmed(rest if statement.endswith(":") else statement), True)
+    return Answer(trimmed(text))
 
 
 def marks_an_answer(text: str) -> bool:
     """Whether the text boxes or announces its answer, and does not end inside it."""
     markers = list(_MARKER.finditer(text))
-    return bool(_last_box(text) or (markers and _SENTENCE_END.search(text[markers[-1].end() :].lstrip("* \t\n") + " ")))
+    ended = markers and re.search(r"[.。]\s|[。\n]", text[markers[-1].end() :].lstrip("* \t\n") + " ")
+    return bool(last_box(text) or _TAGGED.search(text) or ended)
 
 
-@lru_cache(maxsize=4096)
-def read_gold_answer(text: str) -> Answer:
-    """A gold answer is a worked solution that marks its answer, or else the answer and nothing more."""
-    text = text.strip()
-    return find_answer(text) if _BOX.search(text) or _MARKER.search(text) else _stated(text, prose=text)
+def _values(text: str) -> list[re.Match[str]]:
+    """The numbers and formulas in prose. Dollar signs around words are prices, and a lone letter is a word."""
+    found: list[re.Match[str]] = []
+    start = 0
+    while value := _VALUE.search(text, start):
+        if value["d"] and _PROSE.search(without_text(value["d"])):
+            start = value.start() + 1
+            continue
+        is_unit = re.fullmatch(r"[a-z]\^\{?[23]\}?", value[0]) or text[: value.start()][-2:].endswith(("^", "^{"))
+        if value.lastgroup or (re.search(r"[\d\\]", value[0]) and not (is_unit and found)):
+            found.append(value)
+        start = value.end()
+    return found
 
 
-def quick_verdict(gold: Answer, given: Answer) -> bool | None:
-    """Whether the answers are equal, or None if it takes math-verify to tell."""
-    if gold.number is not None and given.number is not None:
-        gap = abs(gold.number - given.number)
-        return None if 0 < gap < ROUNDING_MARGIN else gap == 0
-    if _WORDS.fullmatch(words := _words(gold.text)):
-        return words == _words(given.text)  # as algebra, a word would equal all its anagrams
-    return True if gold.text and gold.text == given.text else None
+def _stated(text: str, values: list[re.Match[str]]) -> list[re.Match[str]]:
+    """Which of a marked sentence's values is its answer: the bold one, or else the last that is no circumstance."""
+    reason = _REASON.search(text, values[0].end())
+    bold = [v for v in values if text.count("**", 0, v.start()) % 2]
+    values = bold or [value for value in values if not reason or value.start() < reason.start()]
+    values = [value for value in values if not _CIRCUMSTANCE.search(text[: value.start()])] or values
+    if len(values) > 1 and re.search(r"\bor\b|^\W*and\b", text[values[-2].end() : values[-1].start()]):
+        return values  # several answers, of which one alone is not the answer
+    return values[-1:]
 
 
-def _stated(statement: str, *, prose: str) -> Answer:
-    text = _trim(statement)
-    if worked := _WITH_WORKING.fullmatch(text):  # "18 (9 x 2)" is no product
-        return _formula(worked[1])
-    is_formula = 0 < len(text) <= MAX_ANSWER_CHARACTERS and "\n" not in text and not _is_prose(text)
-    return _formula(text) if is_formula or _PLAIN_NUMBER.fullmatch(text) else Answer(text, prose)
+def _content(value: re.Match[str]) -> str:
+    return (value[value.lastgroup] if value.lastgroup else value[0]).strip()
 
 
-def _formula(text: str) -> Answer:
-    if _SPACED_THOUSANDS.fullmatch(text):
-        text = "".join(text.split())
-    if plain := _PLAIN_NUMBER.fullmatch(text):
-        number = Decimal(plain[1].replace(",", ""))
-        return Answer(text, f"\\boxed{{{number:f}}}", number)
-    return Answer(text, f"\\boxed{{{_LIST_WORD.sub(', ', text)}}}")
-
-
-def _trim(text: str) -> str:
-    text = text.strip("* \t\n").removesuffix("。").replace("\u2212", "-")
-    text = f"$-{text[2:]}" if text.startswith("-$") else text
-    text = (text if text.endswith("\\right.") else text.removesuffix(".")).strip("* ")
-    delimited = _DELIMITED.fullmatch(text)
-    return next(filter(None, delimited.groups())).strip() if delimited else text
-
-
-def _is_prose(text: str) -> bool:
-    return bool(_PROSE.search(_TEXT_COMMAND.sub("", text)))
-
-
-def _words(text: str) -> str:
-    return " ".join(_TEXT_COMMAND.sub(r"\1", text).strip("\"'“” ").casefold().split())
-
-
-def _last_box(text: str) -> str | None:
-    """The last box's content. Boxes joined only by a comma, "and" or "or" are one answer: a list."""
+def last_box(text: str) -> str | None:
+    """The last box's content. Boxes with only punctuation, "and", "or" or "x =" between them are one list."""
     contents: list[str] = []
     end = 0
     while box := _BOX.search(text, end):

@@ -1,5 +1,6 @@
 """One grader for any mix of maths and code."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,17 +10,27 @@ from pathlib import Path
 from typing import Self
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.grading.answers import find_answer, marks_an_answer, quick_verdict, read_gold_answer
+from cgpo_lightning.grading.answers import find_answer, marks_an_answer
 from cgpo_lightning.grading.code import is_code, passes_tests
 from cgpo_lightning.grading.sandbox import check_sandbox
 from cgpo_lightning.grading.symbolic import SymbolicChecker
+from cgpo_lightning.grading.verdicts import compare, read_gold_answer, why_not_judgeable
+from cgpo_lightning.log import log
+from cgpo_lightning.problems.checker import CheckedRow, checker_name
+from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.storage.cache import digest
+from cgpo_lightning.storage.fingerprint import Unidentifiable, fingerprint
 
 Gold = Mapping[str, str]
-"""What a response is graded against: `answer`, or LeetCodeDataset's or LiveCodeBench's test columns."""
+"""What a response is graded against: `answer` (with `choices`, or `other_answers`), a code problem's tests, or a
+CheckedRow."""
 
 MAX_PARALLEL = 16  # every rank has a grader, and every program may take the sandbox's whole memory limit
-_SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>|</s>")  # other engines can leave the stop token in the text
+_SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>|</s>|<(?:end_of_turn|eos)>")  # other engines can leave these in
+_THOUGHT_START = re.compile(r"<(?:\w+:)?think(?:ing)?>|\[THINK\]|◁think▷|<\|(?:begin_of_thought\|>|channel\|>analysis)")
+_THOUGHT_END = re.compile(
+    r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought\|>|channel\|>final<\|message\|>)"
+)
 
 
 def check_gradable(golds: Iterable[Gold]) -> None:
@@ -28,20 +39,59 @@ def check_gradable(golds: Iterable[Gold]) -> None:
         check_sandbox()
 
 
+def require_gradable(problems: Sequence[Problem], purpose: str) -> None:
+    """Refuse, before anything is generated, problems whose responses could not be graded."""
+    for problem in problems:
+        require_judgeable(problem.gold, problem.where, purpose)
+    check_gradable(problem.gold for problem in problems)
+
+
+def require_judgeable(gold: Gold, where: str, purpose: str = "grading") -> None:
+    """The built-in grader would compare only the last number of a query or a paragraph."""
+    require(
+        gold,
+        f"{where} has no answer, which {purpose} needs. Fill it in, set answer_column, or write a checker.",
+    )
+    kind = "answer" in gold and why_not_judgeable(gold["answer"])
+    require(
+        not kind,
+        f"{where}: its answer is {kind}, and the built-in grader judges only maths, short text, multiple choice "
+        "and code with tests. Write a function check(response, row), and name it as the checker (data.checker, or "
+        "--checker).",
+    )
+
+
 def after_thinking(response: str) -> str:
     """The part of a response that may hold its answer: nothing, if it never stopped thinking."""
-    text = _SPECIAL_TOKEN.sub("", response.rpartition("</think>")[2])
-    return "" if "<think>" in text else text.replace("\r\n", "\n").strip()
+    text = _THOUGHT_END.split(response)[-1]
+    return "" if _THOUGHT_START.search(text) else _SPECIAL_TOKEN.sub("", text).replace("\r\n", "\n").rstrip()
 
 
 def can_be_right(response: str, gold: Gold, *, cut_off: bool) -> bool:
     """A maths response that was cut off must mark its answer. Its last number alone is only part of the working."""
-    return not cut_off or is_code(gold) or marks_an_answer(response.rpartition("</think>")[2])
+    return not cut_off or "answer" not in gold or marks_an_answer(_THOUGHT_END.split(response)[-1])
+
+
+def grader_identity(gold: Gold) -> str | None:
+    """For the keys of cached verdicts, which must not outlive a change to the rules or to the checker.
+
+    None for a checker that cannot be identified.
+    """
+    try:
+        return fingerprint(gold.checker) if isinstance(gold, CheckedRow) else _built_in_identity()
+    except Unidentifiable:
+        return None
+
+
+def grader_name(gold: Gold) -> str:
+    """For results files."""
+    if isinstance(gold, CheckedRow):
+        return f"{checker_name(gold.checker)} {fingerprint(gold.checker, strict=False)[:8]}"
+    return f"built-in {_built_in_identity()[:8]}"
 
 
 @cache
-def grader_identity() -> str:
-    """For the keys of cached verdicts, which must not outlive a change to the rules."""
+def _built_in_identity() -> str:
     return digest([path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))])
 
 
@@ -49,38 +99,48 @@ class Grader:
     """Grades responses in parallel. Helper processes start when first needed, and stay until `close`."""
 
     def __init__(self) -> None:
-        self._symbolic = SymbolicChecker()
+        self._symbolic, self._timeouts = SymbolicChecker(), 0
+        self.timed_out: set[int] = set()
+        """The responses of the last call that ran out of time, and so count as wrong."""
 
     def grade(self, responses: Sequence[str], golds: Sequence[Gold]) -> list[bool]:
-        verdicts = [False] * len(responses)
+        verdicts: list[bool | None] = [False] * len(responses)
         comparisons: dict[tuple[str, str], list[int]] = {}  # rollouts repeat their answers, so each is checked once
         programs: dict[int, str] = {}
         for index, (response, gold) in enumerate(zip(responses, golds, strict=True)):
+            if isinstance(gold, CheckedRow):
+                verdicts[index] = bool(response) and gold.accepts(response)
+                continue
             require(gold.get("answer") or is_code(gold), "A problem has no `answer` and no tests to grade it by.")
             if not (text := after_thinking(response)):
                 continue
             if is_code(gold):
                 programs[index] = text
                 continue
-            expected, given = read_gold_answer(gold["answer"]), find_answer(text)
-            if (verdict := quick_verdict(expected, given)) is None:
-                comparisons.setdefault((expected.source, given.source), []).append(index)
-            else:
-                verdicts[index] = verdict
+            given, choices = find_answer(text.lstrip()), json.loads(gold.get("choices", "[]"))
+            for answer in (gold["answer"], *json.loads(gold.get("other_answers", "[]"))):
+                if isinstance(verdict := compare(read_gold_answer(answer), given, choices), tuple):
+                    comparisons.setdefault(verdict, []).append(index)
+                verdicts[index] = verdicts[index] or verdict is True
 
         # The threads only wait for processes, which do the work.
         with ThreadPoolExecutor(min(_usable_cores(), MAX_PARALLEL)) as pool:
             equal = pool.map(lambda pair: self._symbolic.equal(*pair), comparisons)
-            for indices, verdict in zip(comparisons.values(), equal, strict=True):
+            for indices, same in zip(comparisons.values(), equal, strict=True):
                 for index in indices:
-                    verdicts[index] = verdict
+                    verdicts[index] = verdicts[index] or same
             passed = pool.map(lambda index: passes_tests(programs[index], golds[index]), programs)
-            for index, verdict in zip(programs, passed, strict=True):
-                verdicts[index] = verdict
-        return verdicts
+            for index, passes in zip(programs, passed, strict=True):
+                verdicts[index] = passes
+        self.timed_out = {index for index, verdict in enumerate(verdicts) if verdict is None}
+        self._timeouts += len(self.timed_out)
+        return list(map(bool, verdicts))
 
     def close(self) -> None:
         self._symbolic.close()
+        if self._timeouts:
+            log.info("Ran out of time in grading, and counted as wrong: %s.", f"{self._timeouts:,}")
+        self._timeouts = 0
 
     def __enter__(self) -> Self:
         return self

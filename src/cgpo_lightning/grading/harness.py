@@ -1,10 +1,12 @@
 """The script that runs inside the sandbox: it reads a job, sets the limits, and only then runs the program."""
 
+import ctypes
 import json
 import os
 import resource
 import signal
 import site
+import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,18 +14,66 @@ from types import ModuleType
 from typing import Any
 
 Job = dict[str, Any]
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_READ_FILE, _READ_FOLDER, _WRITE_FILE, _ALL_FILE_ACCESS = 4, 8, 2, 2**13 - 1  # Landlock's first version
+_PARENT_DEATH_SIGNAL, _SECCOMP, _NO_NEW_PRIVILEGES = 1, 22, 38
+
+
+def call(function: Any, *arguments: int | bytes) -> int:
+    result = function(*(ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def restrict_files(readable: list[str], listable: list[str]) -> None:
+    """With Landlock, which needs neither namespaces nor privileges."""
+    rules = call(_LIBC.syscall, 444, struct.pack("Q", _ALL_FILE_ACCESS), 8, 0)
+    rights = dict.fromkeys(listable, _READ_FOLDER) | {"/dev/null": _READ_FILE | _WRITE_FILE}
+    rights |= {path: _READ_FILE | _READ_FOLDER * os.path.isdir(path) for path in readable}
+    for path in filter(os.path.exists, rights):
+        call(_LIBC.syscall, 445, rules, 1, struct.pack("=Qi", rights[path], file := os.open(path, os.O_PATH)), 0)
+        os.close(file)
+    call(_LIBC.syscall, 446, rules, 0)
+    os.close(rules)
+
+
+def stat_by_opening(path: Any, **_: Any) -> os.stat_result:
+    """The filter denies `stat`, which Landlock does not guard, and imports need it."""
+    file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.fstat(file)
+    finally:
+        os.close(file)
 
 
 def take_job() -> Job:
-    """Read the job and erase it. That hides it from the program, and tells the caller that the sandbox started."""
+    """Read the job, lock this process down, and put "locked" in the job's place to tell the caller so."""
     with open(0, "rb", closefd=False) as file:
         job = json.load(file)
+    sys.path.append(job["packages"])
     for name, limit in job["limits"].items():
         _, inherited = resource.getrlimit(getattr(resource, name))
         limit = limit if inherited == resource.RLIM_INFINITY else min(limit, inherited)
         resource.setrlimit(getattr(resource, name), (limit, limit))
-    os.ftruncate(0, 0)
-    os.dup2(os.open("/dev/stdin", os.O_RDONLY), 0)
+    if "numpy" in job["program"] + job["preamble"] + job.get("test", ""):
+        __import__("numpy")  # now, since the system's loader needs `stat` to find its libraries
+    call(_LIBC.prctl, _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    if "readable" in job:
+        restrict_files(job["readable"], job["listable"])
+        call(_LIBC.capset, struct.pack("Ii", 0x20080522, 0), bytes(24))
+        call(_LIBC.prctl, _PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+        assert os.getppid() == job["parent"]
+    own, stdin = os.dup(0), os.open(job["stdin"], os.O_RDONLY)
+    os.dup2(stdin, 0)
+    os.stat = os.lstat = sys.modules["posix"].stat = stat_by_opening  # type: ignore[assignment, attr-defined]
+    rules = ctypes.create_string_buffer(bytes.fromhex(job["filter"]))
+    program = struct.pack("HP", len(rules) // 8, ctypes.addressof(rules))
+    os.ftruncate(own, 0)
+    os.lseek(own, 0, os.SEEK_SET)
+    call(_LIBC.prctl, _SECCOMP, 2, program, 0, 0)
+    os.write(own, b"locked")
+    os.close(own)
     return job
 
 
@@ -56,8 +106,9 @@ def run_function(job: Job) -> None:
 def run_check(job: Job) -> None:
     receipt = job.pop("receipt")
     names = load(job, "solution")
-    exec(job["test"], names)
-    names["check"](without_wildcards(eval(job["entry_point"], names)))
+    tests = {**names}  # apart from the program's names, since its own function may be called `check` too
+    exec(job["test"], tests)
+    tests["check"](without_wildcards(eval(job["entry_point"], names)))
     finish(receipt)
 
 

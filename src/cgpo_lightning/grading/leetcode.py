@@ -1,4 +1,4 @@
-"""LeetCodeDataset's tests and its rules for passing them."""
+"""Tests as a function `check(candidate)`: those of LeetCodeDataset and HumanEval, and MBPP's asserts."""
 
 import ast
 import re
@@ -31,7 +31,7 @@ def passes(response: str, gold: Mapping[str, str]) -> bool:
     job = {
         "mode": "check",
         "preamble": gold["prompt"],
-        "program": find_program(response, gold["entry_point"]),
+        "program": find_program(response, gold["entry_point"], gold["prompt"]),
         "test": gold["test"],
         "entry_point": gold["entry_point"],
         "receipt": receipt,
@@ -39,10 +39,18 @@ def passes(response: str, gold: Mapping[str, str]) -> bool:
     return (run_sandboxed(job, seconds=SECONDS_PER_PROGRAM) or "").endswith(receipt)
 
 
-def find_program(response: str, entry_point: str) -> str:
-    """The last fenced block that defines the entry point, since an example of its use often follows."""
+def find_program(response: str, entry_point: str, prompt: str) -> str:
+    """The last fenced block that defines the entry point, since an example of its use often follows.
+
+    Where only the prompt defines it, as in HumanEval, the response is the function's body.
+    """
     definition = f"def {entry_point.rpartition('.')[2].strip()}("
     parts = re.split(r"(?m)^.*```.*$", response)
     # A prompt may have opened the fence, or there is none, so the text outside the fences is the second choice.
     candidates = [*parts[0::2], *parts[1::2]]
+    if definition in prompt and not any(definition in part for part in candidates):
+        body = (
+            parts[0] if re.match(r"\n*[ \t]+\S", parts[0]) else textwrap.indent(textwrap.dedent(candidates[-1]), "    ")
+        )
+        return f"{prompt.rstrip()}\n{body}"
     return textwrap.dedent(next((part for part in reversed(candidates) if definition in part), candidates[-1]))

@@ -24,8 +24,8 @@ class SymbolicChecker:
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[str]] = []
 
-    def equal(self, gold: str, given: str) -> bool:
-        """Whether math-verify finds the same answer in both texts within the time limit."""
+    def equal(self, gold: str, given: str) -> bool | None:
+        """Whether math-verify finds the same answer in both texts. None if it runs out of time."""
         worker = self._take()
         assert worker.stdin and worker.stdout
         with suppress(BrokenPipeError):
@@ -35,7 +35,7 @@ class SymbolicChecker:
             return json.loads(reply)
         worker.communicate()
         if worker.returncode in (-signal.SIGPROF, -signal.SIGSEGV):  # the answer ran out of time, or of stack
-            return False
+            return None
         raise CGPOError(
             f"The maths grader's helper process ended with status {worker.returncode}. "
             "Check that there is free memory, and that `python -c 'import math_verify'` works."

@@ -59,10 +59,16 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 class ModelSource:
     """A hub id or a folder. A hub model is pinned to one commit at first use, so all its files belong together."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self._pinned = revision
+    def __init__(self, name: str, revision: str | None = None, *, trust_remote_code: bool = False) -> None:
+        """`name` may end in @ and a branch, tag or commit. `revision` is a commit that it has been pinned to before."""
+        self._pinned, self.trust_remote_code = revision, trust_remote_code
         folder = Path(name).expanduser()
         self.local = folder.is_dir()
+        name, _, self.requested = (name, "", "") if self.local else name.partition("@")
+        require(
+            not (self.requested and Path(name).expanduser().is_dir()),
+            f"{name} is a folder, which has no revisions. Leave out @{self.requested}.",
+        )
         self.name = str(folder.resolve()) if self.local else name
 
     @cached_property
@@ -79,17 +85,25 @@ class ModelSource:
             )
             return None
         with self._explained():
-            return self._pinned or Path(cached_file(self.name, "config.json")).parent.name
+            return (
+                self._pinned or Path(cached_file(self.name, "config.json", revision=self.requested or None)).parent.name
+            )
 
     @cached_property
     def config(self) -> Any:
         with self._explained():
-            return AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+            return AutoConfig.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
+            )
 
     @cached_property
     def companions(self) -> list[Path]:
         """The files that belong with the weights, and that an export carries over."""
-        return [path for name in _COMPANIONS.split() if (path := self.file(name))]
+        names = _COMPANIONS.split()
+        if self.trust_remote_code:  # the model's own code. transformers saves what that imports along with the weights.
+            maps = str([self.json(name).get("auto_map") for name in ("config.json", "tokenizer_config.json")])
+            names += [f"{module}.py" for module in sorted(set(re.findall(r"(\w+)\.\w+", maps)))]
+        return [path for name in names if (path := self.file(name))]
 
     @cached_property
     def chat_template(self) -> Any:
@@ -101,7 +115,9 @@ class ModelSource:
     def tokenizer(self) -> Any:
         _ = self.config, self.companions  # fetched first, so that an outage cannot pass for a missing chat template
         with self._explained():
-            tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
+            )
         ids = tokenizer.encode("the sum of 1 and 2", add_special_tokens=False)
         require(ids, f"{self.name} has no usable tokenizer. Save its tokenizer files beside the weights.")
         require(
@@ -128,11 +144,6 @@ class ModelSource:
         ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
         return frozenset(i for i in ids if i is not None and 0 <= i < self.vocabulary_size)
 
-    @property
-    def trained_template(self) -> str | None:
-        """The `data.template` of an export."""
-        return self.json(RECIPE_FILE).get("template")
-
     def json(self, filename: str) -> dict[str, Any]:
         """One of the model's JSON files, or {} if it has none of that name."""
         path = self.file(filename)
@@ -153,7 +164,8 @@ class ModelSource:
         """The hub commit, or a hash of the folder's weights, config and tokenizer."""
         if self.revision:
             return self.revision
-        files = sorted(file for file in Path(self.name).iterdir() if file.suffix in _IDENTIFYING_SUFFIXES)
+        suffixes = _IDENTIFYING_SUFFIXES | ({".py"} if self.trust_remote_code else set())
+        files = sorted(file for file in Path(self.name).iterdir() if file.suffix in suffixes)
         ignored = ("generation_config.json", RECIPE_FILE)
         return digest([(file.name, file_hash(file, root)) for file in files if file.name not in ignored])
 
@@ -175,7 +187,11 @@ class ModelSource:
             options["quantization_config"] = _quantization_config(quantization, placement.dtype)
         with self._explained():
             model, info = model_class.from_pretrained(
-                self.name, revision=self.revision, trust_remote_code=False, output_loading_info=True, **options
+                self.name,
+                revision=self.revision,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+                **options,
             )
         require(
             not info["missing_keys"],
@@ -230,6 +246,10 @@ def _cause(error: Exception) -> str:
         isinstance(e, HTTPError) and not isinstance(e, OSError) for e in (error, error.__cause__)
     ) or _DROPPED.search(text):
         return "the download was cut off. Check the network, and run again."
+    if "trust_remote_code" in text:
+        return "it comes with Python code of its own. If you trust that code, set trust_remote_code to true."
+    if "valid git identifier" in text:
+        return "it has no such revision. Check what follows the @."
     if "gated" in text:
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "couldn't connect" in text or "offline" in text:

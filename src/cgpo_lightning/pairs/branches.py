@@ -31,7 +31,9 @@ def grow_branches(
             row[f"{side}_confidences"] = [fork.candidate_probabilities[place]]
             if fork.tokens_left > 0 and token not in responder.stop_ids:
                 start = [*fork.prompt_ids, *fork.response_ids, token]
-                requests[index, side] = Request(start, fork.tokens_left, derive_seed(fork.seed, "branch", side))
+                requests[index, side] = Request(
+                    start, fork.tokens_left, derive_seed(fork.seed, "branch", side), len(fork.response_ids) + 1
+                )
 
     decoding = Decoding(
         stop_ids=responder.stop_ids, temperature=forks[0].temperature, threshold=0 if full else threshold

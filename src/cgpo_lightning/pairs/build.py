@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from cgpo_lightning.grading import grader_identity
 from cgpo_lightning.pairs.files import Summary
 from cgpo_lightning.pairs.options import DataOptions
 from cgpo_lightning.pairs.prompts import Prompt, read_prompts
 from cgpo_lightning.pairs.samples import sample_responses
 from cgpo_lightning.pairs.threshold import stage_threshold
+from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.rewards.interface import is_built_in
 from cgpo_lightning.run import Round
 from cgpo_lightning.sampling.interface import Decoding
 from cgpo_lightning.sampling.responder import Responder
@@ -36,8 +39,9 @@ class Build:
     options: DataOptions
     responder: Responder
     seed: int
+    problems: Sequence[Problem]
     held_out: Set[str] = frozenset()
-    """Problems to leave out, by id."""
+    """Problems to leave out, by their ids and their loose ids."""
     rank: int = 0
     world_size: int = 1
     part: Round = field(default_factory=Round)
@@ -48,6 +52,8 @@ class Build:
     def drafts(self) -> Iterator[pa.Table]:
         """Run the stages that are not cached. Returns the rows of the pairs file, and those that are dropped."""
         self.check()
+        if not self.part.number:
+            self.responder.show_prompt(self.prompts[0].problem)
         try:
             threshold = stage_threshold(self.samples, self.options.stop_quantile)
             tables = self.grow(threshold)
@@ -77,7 +83,7 @@ class Build:
 
     @cached_property
     def prompts(self) -> list[Prompt]:
-        return read_prompts(self.options, self.responder, self.summary, self.held_out, self.part)
+        return read_prompts(self.options, self.problems, self.responder, self.summary, self.held_out, self.part)
 
     @cached_property
     def samples(self) -> Stage:
@@ -102,7 +108,12 @@ class Build:
         responses = (ids for table in self.samples.tables(["ids"]) for ids in table[0].to_pylist())
         for prompt, ids in zip(self.prompts, responses, strict=True):
             problem, text = prompt.problem, self.responder.continuation_text(prompt.ids, ids)
-            yield {"question": problem.question, **problem.gold, "response": text, "response_ids": ids}
+            cells = {
+                name: cell
+                for name, cell in problem.row.items()
+                if name.strip().lower() not in ("response", "response_ids")
+            }
+            yield cells | {"problem_id": problem.id, "response": text, "response_ids": ids}
 
     def stage(self, name: str, key: Any, rows: int) -> Stage:
         return Stage(entry(self.cache, name, key, self.options.shard_size), rows, self.options.shard_size)
@@ -129,4 +140,10 @@ class Build:
 
     @property
     def problems_digest(self) -> str:
-        return digest([digest(prompt.problem.question, prompt.problem.gold) for prompt in self.prompts])
+        reward = self.options.reward
+        own = self.options.checker or (reward and not is_built_in(type(reward)))  # these may read any column
+        return digest([digest(p.problem.question, p.problem.gold, *[p.problem.row] * bool(own)) for p in self.prompts])
+
+    @property
+    def grader_identity(self) -> str:
+        return grader_identity(self.prompts[0].problem.gold) or self.job

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cgpo_lightning.errors import require
+from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.pairs.schema import DRAFT_SCHEMA, PAIR_SCHEMA, PARTS, conform
 from cgpo_lightning.storage.atomic import atomic
 from cgpo_lightning.storage.cache import FORMAT_VERSION
@@ -106,16 +106,20 @@ def kept_pairs(drafts: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Tabl
     summary.mean_lengths = {part: tokens[part] / counts[part] for part in PARTS if counts[part]}
 
 
+class NoPairs(CGPOError):
+    pass
+
+
 def require_pairs(count: int, summary: Summary) -> None:
-    require(
-        count,
-        f"No pairs are left (dropped: {summary.causes}). "
-        + (
-            summary.advice
-            or "If the rewards were equal, use more problems or rollouts, or problems that the model sometimes solves; "
-            "if rows were over-long, shorten them or raise data.max_length."
-        ),
-    )
+    if not count:
+        raise NoPairs(
+            f"No pairs are left (dropped: {summary.causes}). "
+            + (
+                summary.advice
+                or "If the rewards were equal, use more problems or rollouts, or ones that the model sometimes solves; "
+                "if rows were over-long, shorten them or raise data.max_length."
+            ),
+        )
 
 
 def write_pairs(path: Path, tables: Iterable[pa.Table], summary: Summary, schema: pa.Schema = PAIR_SCHEMA) -> None:

@@ -50,12 +50,13 @@ class Forks:
     def __init__(self, build: Build, responses: Container[int]) -> None:
         """The forks that the rule picks in these of a build's responses."""
         self.build, self.places, self._stored = build, list[Place](), True
-        sampled = (values for table in build.samples.tables(["confidences"]) for values in table[0].to_pylist())
-        for index, (prompt, confidences) in enumerate(zip(build.prompts, sampled, strict=True)):
+        tables = build.samples.tables(["confidences", "candidate_ids"])
+        sampled = (row.values() for table in tables for row in table.to_pylist())
+        for index, (prompt, (confidences, top_ids)) in enumerate(zip(build.prompts, sampled, strict=True)):
             if index in responses:
                 positions = fork_positions(build.options.fork_rule, confidences, prompt.problem.where)
                 self.places += [Place(index, position, n) for n, position in enumerate(positions)]
-                self._stored &= positions == [np.argmin(confidences)]  # where the samples have their top tokens
+                self._stored &= bool(top_ids) and positions == [np.argmin(confidences)]  # where the top tokens are from
                 build.summary.drop("with no place to fork", not positions)
 
     @cached_property

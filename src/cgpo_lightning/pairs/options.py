@@ -8,9 +8,10 @@ from typing import Any, Literal
 from cgpo_lightning.errors import require
 from cgpo_lightning.method import ForkRule
 from cgpo_lightning.models.source import Quantization
-from cgpo_lightning.problems.templates import find_template
+from cgpo_lightning.problems.checker import checker_name
+from cgpo_lightning.problems.task import Task
 from cgpo_lightning.rewards import Reward
-from cgpo_lightning.storage.tables import InMemory
+from cgpo_lightning.storage.tables import InMemory, plain_value
 
 MAX_SAMPLES_PER_PROBLEM = 4096
 DEFAULT_NEW_TOKENS = 1024
@@ -19,20 +20,14 @@ AUTO: Any = None
 
 
 @dataclass(kw_only=True)
-class DataOptions:
-    problems: str | None = None
-    """A file (JSONL, JSON, CSV, Parquet), a hub data set (owner/name[:config][:split]), or arithmetic[:count]."""
+class DataOptions(Task):
+    problems: str | list[str] | None = None
+    """A file (JSONL, JSON, CSV, Parquet), a hub data set (owner/name[@revision][:config][:split]),
+    arithmetic[:count], or a list of these."""
     pairs: str | None = None
     """Ready-made pairs, as token ids or text, in place of problems."""
     samples: str | None = None
     """Responses that another engine sampled, in place of the first stage."""
-    question_column: str | None = None
-    """By default, the one of question, problem, prompt, query and messages that the rows have."""
-    answer_column: str | None = None
-    """By default, answer."""
-    template: str | None = None
-    """chat, chat-boxed, alpaca, deepseek-math, qwen2-boxed, or text that holds {question}. By default, the template
-    that an export was trained with, or else the tokenizer's chat template."""
     reward: Reward | None = None
     """What ranks the candidates at a fork, for the paper's method: a class name or class_path, with init_args. With no
     reward, the problems' answers are used by the verified recipe, which trains on the responses that are right."""
@@ -81,7 +76,10 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         for name in ("problems", "pairs", "samples", "validation_problems", "cache_dir"):
-            if not isinstance(value := getattr(self, name), str | None):
+            value = getattr(self, name)
+            if name == "problems" and isinstance(value, list | tuple) and value and isinstance(value[0], str | Path):
+                self.problems = list(map(str, value))
+            elif not isinstance(value, str | None):
                 setattr(self, name, str(value) if isinstance(value, Path) else InMemory.of(value, f"data.{name}"))
         self.temperature = (0.3 if self.verified else 0.7) if self.temperature is None else self.temperature
         self.candidates = (2 if self.verified else 8) if self.candidates is None else self.candidates
@@ -116,7 +114,7 @@ class DataOptions:
         for name, example in (("stop_quantile", 0.02), ("validation_fraction", 0.1)):
             value = getattr(self, name)
             require(0 <= value < 1, f"data.{name}={value} must be at least 0 and under 1, such as {example}.")
-        find_template(self.template or "chat")
+        super().__post_init__()
         require(
             self.branches != "recut" or self.pairs,
             "data.branches=recut cuts ready-made pairs again. Set data.pairs to data in Step-DPO's layout.",
@@ -127,12 +125,22 @@ class DataOptions:
         )
 
     @property
+    def problem_sources(self) -> list[str]:
+        return [self.problems] if isinstance(self.problems, str) else self.problems or []
+
+    @property
     def verified(self) -> bool:
         """Whether the verified recipe builds the pairs."""
         return not (self.reward or self.pairs)
 
     def as_plain_values(self) -> dict[str, Any]:
         """For loggers and checkpoints, which take no objects."""
-        values = {name: str(value) if isinstance(value, str) else value for name, value in vars(self).items()}
+        values = vars(self)
         rule = getattr(self.fork_rule, "__name__", type(self.fork_rule).__name__) if self.fork_rule else None
+        values = {
+            name: plain_value(value, f"data.{name}")
+            for name, value in values.items()
+            if name not in ("reward", "fork_rule", "checker")
+        }
+        values["checker"] = self.checker and checker_name(self.checker)
         return values | {"reward": self.reward and self.reward.description(), "fork_rule": rule}

@@ -31,8 +31,16 @@ class PaperBuild(Build):
 
     def check(self) -> None:
         self.reward.check([prompt.problem for prompt in self.prompts])
+        graded = isinstance(self.reward, RolloutReward)
+        require(
+            graded or self.options.validation_problems or not self.options.checker,
+            f"data.checker has no effect with {type(self.reward).__name__} alone. Unset the reward, or "
+            "set data.validation_problems.",
+        )
         try:
-            digest(identity := self.reward.identity(self.cache))
+            identity = self.reward.identity(self.cache)
+            identity = (identity, self.grader_identity) if graded else identity
+            digest(identity)
         except (Unidentifiable, TypeError) as error:
             identity = self.job  # which no other build has
             name = type(self.reward).__name__

@@ -3,14 +3,15 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.pairs.files import Summary, require_pairs
 from cgpo_lightning.pairs.options import DataOptions
-from cgpo_lightning.problems.problem import Problem, problem_id, read_problem, read_problems, read_question
+from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.run import Round
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
@@ -33,14 +34,16 @@ class Prompt:
 
 
 def read_prompts(
-    options: DataOptions, responder: Responder, summary: Summary, held_out: Set[str], part: Round
+    options: DataOptions,
+    problems: Sequence[Problem],
+    responder: Responder,
+    summary: Summary,
+    held_out: Set[str],
+    part: Round,
 ) -> list[Prompt]:
     """The samples of one round. A problem's samples go to different rounds, and so do neighbouring problems."""
     require(
         options.problems or options.samples, "Set data.problems (a file, a hub data set or arithmetic) or data.pairs."
-    )
-    problems = (
-        read_problems(options.problems, options.question_column, options.answer_column) if options.problems else []
     )
     rows = _given(options, responder, problems) if options.samples else _wanted(options, responder, problems)
     prompts, seen = [], Counter[str]()
@@ -49,7 +52,7 @@ def read_prompts(
         seen[key] += 1
         if (index // options.samples_per_problem + sample) % part.count != part.number:
             continue
-        if key in held_out:
+        if problem.loose_id in held_out:
             summary.drop(HELD_OUT)
         elif len(ids) + (1 if response is None else len(response)) > responder.max_length:
             summary.drop(OVER_LONG)
@@ -89,16 +92,18 @@ def _given(
 ) -> Iterator[tuple[Problem, np.ndarray, np.ndarray]]:
     assert options.samples
     known = {problem.id: problem for problem in problems}
-    for row in read_rows(options.samples):
-        column = "question" if "question" in row else options.question_column  # `prompt` is often the engine's input
+    task = options.for_model(vars(responder.prompter.prompting))
+    beside_a_prompt = replace(task, question_column="question")  # `prompt` is often the engine's input
+    for row in islice(read_rows(options.samples), None if known else options.limit):
+        reader = beside_a_prompt if "question" in row and (options.question_column or "").lower() not in row else task
         if known:
-            key = row.text("problem_id") or problem_id(read_question(row, column))
+            key = row.text("problem_id") or reader.problem(row).id
             require(
                 key in known, f"{row.where}: its question is not in {options.problems}. Unset data.problems, or add it."
             )
             problem = known[key]
         else:
-            problem = read_problem(row, column, options.answer_column)
+            problem = reader.problem(row)
         [ids] = responder.prompt_ids([problem])
         response = _response_ids(row, problem, ids.tolist(), responder)
         require(

@@ -1,23 +1,23 @@
 """Pairs that the user brings: token ids, plain text, chat messages, or Step-DPO's columns."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
 from cgpo_lightning import method
 from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.models.tree import common_length
 from cgpo_lightning.pairs.branches import pair_text
 from cgpo_lightning.pairs.build import Build, ids_digest
 from cgpo_lightning.pairs.files import draft_tables
 from cgpo_lightning.pairs.forks import fork_positions
-from cgpo_lightning.pairs.options import DataOptions
 from cgpo_lightning.pairs.prompts import HELD_OUT, OVER_LONG, read_ids
 from cgpo_lightning.pairs.samples import teacher_force
 from cgpo_lightning.pairs.schema import FLOATS, PAIR_SCHEMA, PARTS, SIDES, labelled_branches
+from cgpo_lightning.pairs.text_pairs import LAYOUTS, STEPS, from_text
 from cgpo_lightning.pairs.threshold import stage_threshold
-from cgpo_lightning.problems.problem import Problem, problem_id, read_messages
+from cgpo_lightning.problems.problem import Problem, problem_id
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.shards import Advance
@@ -25,8 +25,6 @@ from cgpo_lightning.storage.tables import Row, read_rows
 
 Draft = dict[str, Any]
 """A row of DRAFT_SCHEMA."""
-_STEPS = "initial_reason_steps"
-_LAYOUTS = "A pair needs prefix_ids, chosen_ids and rejected_ids, or prompt, chosen and rejected as text."
 
 
 def ready_made_drafts(build: Build) -> Iterator[pa.Table]:
@@ -49,17 +47,27 @@ def _tables(pairs: Iterable[Draft], build: Build) -> Iterator[pa.Table]:
 def _read(build: Build) -> Iterator[Draft]:
     options, responder, empty = build.options, build.responder, True
     assert options.pairs
-    for row in read_rows(options.pairs):
+    for row in islice(read_rows(options.pairs), options.limit):
         built_whole = options.branches == "full" and len(row.get("prefix_ids") or ()) == row.get("prompt_length")
         require(
-            options.branches == "step" or _STEPS in row or built_whole,
-            f"{row.where}: data.branches={options.branches} needs Step-DPO's columns ({_STEPS}), or data.problems.",
+            options.branches == "step" or STEPS in row or built_whole,
+            f"{row.where}: data.branches={options.branches} needs Step-DPO's columns ({STEPS}), or data.problems.",
         )
         as_ids = any(row.get(f"{part}_ids") is not None for part in (*PARTS, "branch"))
-        pair, empty = _from_ids(row, responder) if as_ids else _from_text(row, options, responder), False
-        cause = _fault(pair, responder) or (HELD_OUT if pair["problem_id"] in build.held_out else None)
+        pair, empty = _from_ids(row, responder) if as_ids else from_text(row, options, responder), False
+        cause = _fault(pair, responder) or (
+            HELD_OUT if build.held_out & {pair["problem_id"], _loose_id(pair)} else None
+        )
         yield {"dropped": cause} if cause else pair
-    require(not empty, f"{options.pairs} has no rows. {_LAYOUTS}")
+    require(not empty, f"{options.pairs} has no rows. {LAYOUTS}")
+
+
+def _loose_id(pair: Draft) -> str | None:
+    """A row of ids knows only its question, which is its whole prompt if its id says so."""
+    question = pair.get("question")
+    return pair.get("loose_id") or (
+        Problem(question).loose_id if question and pair["problem_id"] == problem_id(question) else None
+    )
 
 
 def _fault(pair: Draft, responder: Responder) -> str | None:
@@ -73,7 +81,7 @@ def _fault(pair: Draft, responder: Responder) -> str | None:
 
 def _from_ids(row: Row, responder: Responder) -> Draft:
     parts = PARTS if row.get("branch_ids") in (None, "") else PARTS[:1]
-    ids = {f"{part}_ids": read_ids(row, row.column([f"{part}_ids"], remedy=_LAYOUTS), responder) for part in parts}
+    ids = {f"{part}_ids": read_ids(row, row.column([f"{part}_ids"], remedy=LAYOUTS), responder) for part in parts}
     if parts != PARTS:
         ids |= _listed_branches(row, responder)
     if row.get("response_tokens") is not None:  # written by `build`: what the report shows is kept
@@ -102,54 +110,6 @@ def _listed_branches(row: Row, responder: Responder) -> Draft:
             f"{row.where}: `{name}` is not the first such branch in `branch_ids`. Correct it, or leave it out.",
         )
     return columns
-
-
-def _from_text(row: Row, options: DataOptions, responder: Responder) -> Draft:
-    prompter, templated, ending = responder.prompter, True, []
-    names = [row.column([f"full_{side}" if options.branches == "full" else side], remedy=_LAYOUTS) for side in SIDES]
-    if isinstance(row[names[0]], list):
-        problem, branches = _from_messages(row, names)
-        ending = [] if responder.end_id is None else [responder.end_id]  # a message is a finished turn
-        prefix = prompter.text(problem)
-    else:
-        column = (options.question_column or "prompt").lower()
-        branches = [value if isinstance(value := row[name], str) else row.text(name) or "" for name in names]
-        question = row.text(row.column([column], remedy=_LAYOUTS))
-        require(question, f"{row.where}: the prompt (`{column}`) is empty. Fill it in, or delete the row.")
-        assert question
-        problem, templated = Problem(question, where=row.where), _STEPS in row or bool(options.template)
-        prefix = prompter.text(problem, row.text(_STEPS) or "") if templated else question
-
-    # Each side is encoded whole. Where the join merges tokens, the merged token belongs to the branch.
-    alone, *joined = prompter.encode([prefix, *(prefix + branch for branch in branches)], templated=templated)
-    cut = min(common_length(alone, ids) for ids in joined)
-    key = row.text("problem_id") or problem.id
-    pair: Draft = {"problem_id": key, "question": problem.question, "prefix_ids": alone[:cut]}
-    for side, branch, ids in zip(SIDES, branches, joined, strict=True):
-        responder.check_ids(ids, row.where)
-        pair[f"{side}_ids"] = ids[cut:] + ending if branch else []
-    if steps := row.text(_STEPS):
-        [bare] = prompter.encode([prefix.removesuffix(steps)])
-        pair["prompt_length"] = min(cut, common_length(bare, alone))
-    return pair | {"prompt": prefix} | dict(zip(SIDES, branches, strict=True))
-
-
-def _from_messages(row: Row, names: list[str]) -> tuple[Problem, list[str]]:
-    chosen, rejected = (read_messages(row, name) for name in names)
-    history = chosen[:-1] or (
-        read_messages(row, "prompt")
-        if isinstance(row.get("prompt"), list)
-        else [{"role": "user", "content": row.text("prompt") or ""}]
-    )
-    require(
-        chosen[:-1] == rejected[:-1]
-        and chosen[-1]["role"] == rejected[-1]["role"] == "assistant"
-        and history[-1]["role"] == "user"
-        and history[-1]["content"].strip(),
-        f"{row.where}: chosen and rejected must differ only in one last assistant message, after a user's question.",
-    )
-    problem = Problem(history[-1]["content"], earlier_messages=history[:-1], where=row.where)
-    return problem, [chosen[-1]["content"], rejected[-1]["content"]]
 
 
 def _recut(build: Build, pairs: list[Draft]) -> Iterator[Draft]:

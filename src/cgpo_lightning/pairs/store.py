@@ -37,6 +37,8 @@ class Example:
 class PairStore:
     def __init__(self, path: Path, validation_fraction: float, seed: int) -> None:
         self.path = path
+        self.scorer: object = None
+        """What gave the reference scores, where that is known."""
         self._ids = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._ids.close)
         lengths, labels, counts, problems, content = [], [], [], [], hashlib.sha256()

@@ -14,14 +14,13 @@ from typing import Any
 import pyarrow as pa
 
 from cgpo_lightning import method
-from cgpo_lightning.grading import Grader, check_gradable, grader_identity
+from cgpo_lightning.grading import Grader, require_gradable
 from cgpo_lightning.pairs.branches import fork_columns, pair_text
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import draft_tables
 from cgpo_lightning.pairs.forks import Forks
 from cgpo_lightning.pairs.prompts import Prompt
 from cgpo_lightning.pairs.schema import FLOATS, IDS, SIDES
-from cgpo_lightning.problems.problem import require_gold
 from cgpo_lightning.rewards import Fork
 from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.storage.shards import Advance, Stage
@@ -35,12 +34,11 @@ _ROLLOUTS = pa.schema(
 
 class VerifiedBuild(Build):
     def check(self) -> None:
-        for prompt in self.prompts:
-            require_gold(prompt.problem, "training with no data.reward (such as ASPRML or LogitsReward)")
-        check_gradable(prompt.problem.gold for prompt in self.prompts)
+        problems = [prompt.problem for prompt in self.prompts]
+        require_gradable(problems, "training with no data.reward (such as ASPRML or LogitsReward)")
 
     def grow(self, threshold: float) -> Iterator[pa.Table]:
-        key = self.samples.folder.name, self.content(self.samples, ["ids"]), self.problems_digest, grader_identity()
+        key = self.samples.folder.name, self.content(self.samples, ["ids"]), self.problems_digest, self.grader_identity
         with Grader() as self._grader:
             grades = self.run(self.stage("grades", key, len(self.prompts)), self._grade_samples)
             right = [verdict for table in grades.tables() for verdict in table[0].to_pylist()]
@@ -55,6 +53,13 @@ class VerifiedBuild(Build):
         names = [(prompt.problem.id, prompt.occurrence) for prompt in self.prompts]
         return (list(group) for _, group in groupby(range(len(names)), names.__getitem__))
 
+    def _closed(self, ids: list[int], finish: str) -> list[int]:
+        """A response that ended at a stop string gets the end token, so that the model learns to end there."""
+        return [*ids, self.responder.end_id] if finish == "stop" and self.responder.end_id is not None else ids
+
+    def _responses(self, samples: pa.Table) -> Iterator[list[int]]:
+        return (self._closed(**row) for row in samples.to_pylist())
+
     def _verdicts(self, prompts: list[Prompt], responses: list[list[int]]) -> list[bool]:
         """A response that was cut off is never trained on, since it would teach the model not to finish."""
         texts = [
@@ -64,7 +69,7 @@ class VerifiedBuild(Build):
         return self._grader.grade(texts, [prompt.problem.gold for prompt in prompts])
 
     def _grade_samples(self, span: range, advance: Advance) -> pa.Table:
-        responses = self.samples.read(span, ["ids"])[0].to_pylist()
+        responses = list(self._responses(self.samples.read(span, ["ids", "finish"])))
         return pa.table({"right": self._verdicts(self.prompts[span.start : span.stop], responses)})
 
     def _roll_out(self, forks: Forks, span: range, advance: Advance) -> pa.Table:
@@ -76,7 +81,9 @@ class VerifiedBuild(Build):
             for place in [n for n, token in enumerate(fork.candidate_ids) if token != sampled][:count]:
                 token = fork.candidate_ids[place]
                 if fork.tokens_left > 0 and token not in stop_ids:
-                    requests[len(trials)] = Request([*fork.prompt_ids, *fork.response_ids, token], fork.tokens_left, 0)
+                    requests[len(trials)] = Request(
+                        [*fork.prompt_ids, *fork.response_ids, token], fork.tokens_left, 0, len(fork.response_ids) + 1
+                    )
                 trials.append((index, fork, place, [token], [fork.candidate_probabilities[place]]))
         finished = 0
 
@@ -87,7 +94,7 @@ class VerifiedBuild(Build):
 
         completions = self.responder.sample([*requests.values()], Decoding(stop_ids=stop_ids, temperature=0), tick)
         for number, completion in zip(requests, completions, strict=True):
-            trials[number][3].extend(completion.ids)
+            trials[number][3].extend(self._closed(completion.ids, completion.finish))
             trials[number][4].extend(completion.confidences)
         prompts = [self.prompts[forks.places[index].response] for index, *_ in trials]
         verdicts = self._verdicts(prompts, [fork.response_ids + ids for _, fork, _, ids, _ in trials])
@@ -99,7 +106,7 @@ class VerifiedBuild(Build):
 
     def _rows(self, right: list[bool], forks: Forks, rollouts: Stage, threshold: float) -> Iterator[dict[str, Any]]:
         """Each problem's tree of responses, and then the pairs at its forks."""
-        samples = (ids for table in self.samples.tables(["ids"]) for ids in table[0].to_pylist())
+        samples = (ids for table in self.samples.tables(["ids", "finish"]) for ids in self._responses(table))
         count, full, verdicts = self.options.candidates + 1, self.options.branches == "full", []
         forked = (
             parts

@@ -1,64 +1,67 @@
-"""Prompt templates: the one place where a question becomes token ids, for building, training and evaluation."""
+"""Prompt templates, and the options that say how a problem is put to the model."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from functools import cached_property
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cache, cached_property
 from typing import Any
 
-import jinja2
+from cgpo_lightning.errors import require
 
-from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.problems.problem import Messages, Problem
-
-PROMPT_DATE = datetime(2024, 7, 26)
-"""What a chat template gets as today's date, so that prompts stay the same from day to day. It is Llama 3's default."""
-_DATE_FIELDS = "".join(f" | replace('%{key}', '{PROMPT_DATE:%{key}}')" for key in [*"aAbBdDeFHIjmMpSTyYzZ", "-d", "-m"])
-_FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FIELDS + " }}{% endmacro %}{{ '' }}"
 SLOT = "{question}"
 BOXED = "Please reason step by step, and put your final answer within \\boxed{}."
 _ALPACA = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
     "### Instruction:\n{question}\n\n### Response:"
 )
-_PLAIN_CHAT = """{%- set state = namespace(system='') -%}
-{%- for message in messages -%}
-  {%- if message['role'] == 'system' -%}
-    {%- set state.system = state.system + message['content'] + '\\n\\n' -%}
-  {%- elif message['role'] == 'user' -%}
-    {%- set question = state.system + (message['content'] | trim) -%}
-    {%- set state.system = '' -%}
-    {{- FILLED -}}
-  {%- else -%}
-    {{- message['content'] + END -}}
-  {%- endif -%}
-{%- endfor -%}"""
-_AROUND_THE_QUESTION = """{#- The last question is worded as in training. -#}
-{%- set cgpo = namespace(last=-1, messages=[]) -%}
-{%- for message in messages -%}
-  {%- if message['role'] == 'user' -%}{%- set cgpo.last = loop.index0 -%}{%- endif -%}
-{%- endfor -%}
-{%- for message in messages -%}
-  {%- if loop.index0 == cgpo.last and message['content'] is string -%}
-    {%- set question = message['content'] | trim -%}
-    {%- set cgpo.messages = cgpo.messages + [{'role': 'user', 'content': FILLED}] -%}
-  {%- else -%}
-    {%- set cgpo.messages = cgpo.messages + [message] -%}
-  {%- endif -%}
-{%- endfor -%}
-{%- set messages = cgpo.messages -%}
-{#- The model's own template follows. #}{{- '' }}"""
+_PLACEHOLDER = re.compile(
+    r"""(?:\\[a-zA-Z]+|[\^_])(?:\{(?!question\})[^{}]*\})+  # the arguments of LaTeX, such as \\boxed{answer}
+    | \{\{(?!question\})(?P<escaped>[^\W\d][\w.-]*)\}\}
+    | \{(?P<name>[^\W\d][\w.-]*)\}""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
 class Template:
     text: str
-    """The whole prompt or, with `chat`, the user's turn. Filled by replacement, since prompts hold literal braces."""
+    """The whole prompt or, with `chat`, the user's turn. Braces around anything but a name stay as they are."""
     chat: bool = False
     stop_token: str | None = None
     before_steps: str | None = None
     """What Step-DPO trains on in front of given reasoning steps, where that is not `text`."""
+
+    @cached_property
+    def parts(self) -> list[str]:
+        """Literal text and the names of placeholders in turn, beginning and ending with text."""
+        parts, end = [""], 0
+        for found in _PLACEHOLDER.finditer(self.text):
+            literal = "" if found["name"] else f"{{{found['escaped']}}}" if found["escaped"] else found[0]
+            parts[-1] += self.text[end : found.start()] + literal
+            parts += [found["name"], ""] if found["name"] else []
+            end = found.end()
+        return [*parts[:-1], parts[-1] + self.text[end:]]
+
+    @property
+    def has_question(self) -> bool:
+        return "question" in self.parts[1::2]
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in self.parts[1::2] if name != "question"]
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        """In one pass, so that braces in a value stay text."""
+        return "".join(values[part] if n % 2 else part for n, part in enumerate(self.parts))
+
+    @property
+    def restarts(self) -> list[str]:
+        """How a model begins this prompt again, to invent another problem: by its first line, or its first label."""
+        lines = [line.strip()[:40] for line in self.parts[0].splitlines() if line.strip()]
+        if self.chat or self.stop_token or not lines:
+            return []
+        spaces = ["\n"] if "\n" in self.text else ["\n", " "]
+        return list(dict.fromkeys(space + line for line in (lines[0], lines[-1]) for space in spaces if len(line) > 1))
 
 
 TEMPLATES = {
@@ -76,77 +79,46 @@ TEMPLATES = {
 }
 
 
+@cache
 def find_template(name: str) -> Template:
-    """A named template, a whole prompt that holds {question}, or `chat:` and a user's turn that holds it."""
-    if name in TEMPLATES:
-        return TEMPLATES[name]
-    require(SLOT in name, f"template={name!r} is unknown. Use {', '.join(TEMPLATES)}, or text that holds {SLOT}.")
-    return Template(name.removeprefix("chat:"), chat=name.startswith("chat:"))
+    """A named template, a whole prompt with placeholders, or `chat:` and a user's turn with them."""
+    template = TEMPLATES.get(name) or Template(name.removeprefix("chat:"), chat=name.startswith("chat:"))
+    require(
+        template.has_question or template.columns,
+        f"template={name!r} is unknown. Use {', '.join(TEMPLATES)}, or text that holds {SLOT} or other columns.",
+    )
+    return template
 
 
-class Prompter:
-    """A template joined to a tokenizer."""
+@dataclass(kw_only=True)
+class Prompting:
+    """How a problem is put to the model. An export remembers these, and they are its defaults."""
 
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
-        self.tokenizer = tokenizer
-        if isinstance(tokenizer.chat_template, str):  # an export words the question itself, which `text` does here
-            tokenizer.chat_template = tokenizer.chat_template.rpartition(_AROUND_THE_QUESTION.rpartition("\n")[2])[2]
-        self.name = template or "chat"
-        self.template = find_template(self.name)
+    template: str | None = None
+    """chat, chat-boxed, alpaca, deepseek-math, qwen2-boxed, or text that holds {question} or any other {column}; with
+    chat: in front, that text is the user's turn. By default an export's own, or else chat."""
+    system: str | None = None
+    """A system message for every problem."""
+    template_args: dict[str, Any] | None = None
+    """Variables for the model's chat template, such as {enable_thinking: false}."""
+    stop: list[str] | None = None
+    """Texts that end a response. Unless this is [], so does the start of a plain-text template."""
 
-    def text(self, problem: Problem, steps: str = "") -> str:
-        """The prompt, followed by `steps` of a response where those are given."""
-        earlier = problem.earlier_messages or []
-        if self.template.chat:
-            turn = {"role": "user", "content": self.template.text.replace(SLOT, problem.question)}
-            return self._chat([*earlier, turn], problem.where, add_generation_prompt=True) + steps
+    def __post_init__(self) -> None:
+        template = find_template(self.template or "chat")
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
         require(
-            all(message["role"] == "system" for message in earlier),
-            f"{problem.where} is a chat of several turns, which template={self.name!r} cannot hold. Use `chat`.",
+            all(isinstance(text, str) and text for text in self.stop or ()),
+            f"stop={self.stop!r} must list texts that are not empty.",
         )
-        question = "\n\n".join([*(message["content"] for message in earlier), problem.question])
-        return ((steps and self.template.before_steps) or self.template.text).replace(SLOT, question) + steps
-
-    def encode(self, texts: Sequence[str], *, templated: bool = True) -> list[list[int]]:
-        """Ids with at most one leading BOS and no EOS. A chat template decides on BOS by itself."""
-        lead = [] if templated and self.template.chat else self._bos
-        rows = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
-        return [ids if ids[:1] == lead else lead + ids for ids in rows]
-
-    @cached_property
-    def end_of_turn_id(self) -> int | None:
-        """The token with which the template closes a response."""
-        if not (self.template.chat and self.tokenizer.chat_template):
-            return self.tokenizer.get_vocab().get(self.template.stop_token) if self.template.stop_token else None
-        chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
-        closing = self._chat(chat, "The chat template").rpartition("Reply")[2].strip()
-        added = self.tokenizer.get_added_vocab()
-        return next((i for token, i in added.items() if token.strip() and closing.startswith(token)), None)
-
-    def as_chat_template(self) -> str | None:
-        """Jinja that renders the prompts that `text` does, for the export."""
-        if self.name == "chat":
-            return self.tokenizer.chat_template
-        filled = " + question + ".join(json.dumps(part, ensure_ascii=False) for part in self.template.text.split(SLOT))
-        if self.template.chat:
-            return _AROUND_THE_QUESTION.replace("FILLED", filled) + self.tokenizer.get_chat_template()
-        bos = "{{- bos_token -}}" if self._bos and not self.template.text.startswith(self.tokenizer.bos_token) else ""
-        end = json.dumps(self.template.stop_token or self.tokenizer.eos_token or "", ensure_ascii=False)
-        return bos + _PLAIN_CHAT.replace("END", end).replace("FILLED", filled)
-
-    @cached_property
-    def _bos(self) -> list[int]:
-        first = self.tokenizer("a")["input_ids"][:1]
-        return first if first == [self.tokenizer.bos_token_id] else []
-
-    def _chat(self, messages: Messages, where: str, **options: bool) -> str:
         require(
-            self.tokenizer.chat_template,
-            f"{self.tokenizer.name_or_path} has no chat template. Set template to alpaca, deepseek-math, qwen2-boxed, "
-            f"or text that holds {SLOT}.",
+            template.chat or not self.template_args,
+            f"template_args is for the chat template, which template={self.template!r} does not use.",
         )
-        try:
-            template = _FIXED_DATE + self.tokenizer.get_chat_template()
-            return self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
-        except jinja2.TemplateError as error:
-            raise CGPOError(f"{where}: the chat template refuses these messages ({error}). Mend the roles.") from None
+
+    def inheriting(self, trained_with: dict[str, Any]) -> "Prompting":
+        """A new template takes none of the old one's arguments or stops."""
+        if self.template not in (None, trained_with.get("template")):
+            trained_with = {"system": trained_with.get("system")}
+        own = {field.name: getattr(self, field.name) for field in fields(Prompting)}
+        return Prompting(**{name: trained_with.get(name) if value is None else value for name, value in own.items()})

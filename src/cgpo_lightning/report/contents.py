@@ -27,7 +27,9 @@ class RunContents:
 def read_run(run: Run) -> RunContents:
     config = _read_config(run.config) if run.config.exists() else {}
     config |= {
-        name: value for name, value in flattened(run.notes().get("options", {})).items() if name in config or not config
+        name: value
+        for name, value in flattened(run.notes().get("options", {})).items()
+        if name in config or not config or name.startswith("the ")
     }
     return RunContents(
         shareable(config),

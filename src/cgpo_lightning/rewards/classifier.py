@@ -34,10 +34,15 @@ class ClassifierReward(ModelReward):
     def encode(self, fork: Fork) -> list[list[int]]:
         tokenizer, question = self.source.tokenizer, fork.problem.question
         if not tokenizer.chat_template:
-            return tokenizer([question] * len(fork.texts), fork.texts, verbose=False)["input_ids"]
-        chats = [[{"role": "user", "content": question}, {"role": "assistant", "content": text}] for text in fork.texts]
+            return tokenizer([question] * len(fork.texts), fork.texts, verbose=False, split_special_tokens=True)[
+                "input_ids"
+            ]
+        chats = [
+            [{"role": "user", "content": self.literal.protect(question)}, {"role": "assistant", "content": text}]
+            for text in fork.texts
+        ]
         texts = tokenizer.apply_chat_template(chats, tokenize=False)
-        return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.literal.encode(texts)
 
     def load(self, placement: Placement) -> Backbone:
         kind = AutoModelForSequenceClassification

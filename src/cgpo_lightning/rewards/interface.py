@@ -15,13 +15,6 @@ from cgpo_lightning.storage.cache import digest
 
 Scores = Sequence[float] | None
 """A score for each candidate, higher being better. None drops a fork that the reward cannot score."""
-_SAME_SCORES = {
-    "b70d72c51703671112da94f1b2e254ae": "2432ca8c1264318ad5b5115110ba0b65",  # classifier.py
-    "5efcb6c064db6edc6c96e11de73bf946": "acd8c8f71706480f927198c11b8cba6c",  # model.py
-    "af02dc65ed0a46ad35b9286133417b7f": "fb61e2de339adaa2558096cd2f5fceac",  # qwen_prm.py
-    "c8d4468820851a954bc659c22c1f12e7": "2147639e8a2600f1e9764108894373f7",  # step_tag.py
-}
-"""For built-in rewards whose text has changed but whose scores have not: the hash that version 1 cached them by."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,4 +84,4 @@ def is_built_in(definition: Any) -> bool:
 
 
 def _source(kind: type) -> str:
-    return _SAME_SCORES.get(key := digest(Path(inspect.getfile(kind)).read_bytes()), key)
+    return digest(Path(inspect.getfile(kind)).read_bytes())

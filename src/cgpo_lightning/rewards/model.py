@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from cgpo_lightning.models.backbone import Backbone
 from cgpo_lightning.models.source import ModelSource, Placement, Quantization
+from cgpo_lightning.problems.literal import LiteralEncoder
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.rewards.interface import Fork, Reward, Scores
 
@@ -22,6 +23,9 @@ class ModelReward(Reward):
     """A hub id or a folder. Its vocabulary may differ from the policy's, since it is given text."""
     quantization: Quantization | None = None
     """Load it in 8 or 4 bits, with bitsandbytes."""
+
+    trained_length: ClassVar[int] = 2**20
+    """A preset's limit in tokens, where it was trained on less than its context. A longer fork is dropped."""
 
     @abstractmethod
     def encode(self, fork: Fork) -> list[list[int]]:
@@ -38,6 +42,10 @@ class ModelReward(Reward):
     def source(self) -> ModelSource:
         return ModelSource(self.model)
 
+    @cached_property
+    def literal(self) -> LiteralEncoder:
+        return LiteralEncoder(self.source.tokenizer)
+
     def check(self, problems: Sequence[Problem]) -> None:
         _ = self.source.config, self.source.tokenizer
 
@@ -50,7 +58,8 @@ class ModelReward(Reward):
         if "_network" not in vars(self):
             self._network = self.load(placement)
         encoded = [self.encode(fork) for fork in forks]
-        fitting = [i for i, group in enumerate(encoded) if max(map(len, group)) <= self.source.context_length]
+        longest = min(self.source.context_length, self.trained_length)
+        fitting = [i for i, group in enumerate(encoded) if max(map(len, group)) <= longest]
         scores: list[Scores] = [None] * len(forks)
         for batch in self._network.split([encoded[i] for i in fitting], self._network.inference_budget):
             values = self.read(self._network, [ids for i in batch for ids in encoded[fitting[i]]])

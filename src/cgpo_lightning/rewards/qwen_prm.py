@@ -45,12 +45,12 @@ class QwenMathPRM(ModelReward):
         )
 
     def encode(self, fork: Fork) -> list[list[int]]:
+        question = self.literal.protect(fork.problem.question)
         start = (
-            f"<|im_start|>system\n{BOXED}<|im_end|>\n<|im_start|>user\n{fork.problem.question}<|im_end|>\n"
-            "<|im_start|>assistant\n"
+            f"<|im_start|>system\n{BOXED}<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
         )
         texts = [start + text.replace("\n\n", _TAG) + _TAG for text in fork.texts]
-        return self.source.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.literal.encode(texts)
 
     def load(self, placement: Placement) -> Backbone:
         model = self.source.load(placement, quantization=self.quantization, model_class=process_reward_class())

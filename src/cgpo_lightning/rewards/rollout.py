@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.grading import Grader, can_be_right, check_gradable, grader_identity
-from cgpo_lightning.problems.problem import Problem, require_gold
+from cgpo_lightning.grading import Grader, can_be_right, require_gradable
+from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.rewards.interface import Fork, Reward, Scores
 from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.storage.cache import derive_seed
@@ -30,9 +28,7 @@ class RolloutReward(Reward):
         require(self.rollouts >= 1, f"data.reward.rollouts={self.rollouts} scores nothing; use 1 or more.")
 
     def check(self, problems: Sequence[Problem]) -> None:
-        for problem in problems:
-            require_gold(problem, "RolloutReward")
-        check_gradable(problem.gold for problem in problems)
+        require_gradable(problems, "RolloutReward")
 
     def score(self, forks: Sequence[Fork]) -> list[Scores]:
         responder = forks[0].responder
@@ -42,6 +38,7 @@ class RolloutReward(Reward):
                 np.array([*fork.prompt_ids, *fork.response_ids, token], dtype=np.int32),
                 fork.tokens_left,
                 derive_seed(fork.seed, token, n),
+                len(fork.response_ids) + 1,
             )
             for index, (fork, token, n) in enumerate(trials)
             if fork.tokens_left > 0 and token not in responder.stop_ids
@@ -53,12 +50,10 @@ class RolloutReward(Reward):
         for index, (fork, token, _) in enumerate(trials):
             ids = [*fork.response_ids, token, *(endings[index].ids if index in endings else ())]
             responses.append(responder.response_text(fork.prompt_ids, ids))
-            possible.append(can_be_right(responses[-1], fork.problem.gold, cut_off=ids[-1] not in responder.stop_ids))
+            cut_off = endings[index].finish == "length" if index in endings else token not in responder.stop_ids
+            possible.append(can_be_right(responses[-1], fork.problem.gold, cut_off=cut_off))
         correct = np.logical_and(self._grader.grade(responses, [fork.problem.gold for fork, _, _ in trials]), possible)
         return correct.reshape(len(forks), -1, self.rollouts).mean(-1).tolist()
-
-    def identity(self, cache: Path) -> Any:
-        return super().identity(cache), grader_identity()
 
     @cached_property
     def _grader(self) -> Grader:

@@ -62,13 +62,13 @@ class StepTagReward(ModelReward):
 
     def encode(self, fork: Fork) -> list[list[int]]:
         tokenizer = self.source.tokenizer
-        start = fork.problem.question
+        start = self.literal.protect(fork.problem.question)
         if self.whole_prompt:
             start = fork.responder.prompter.text(fork.problem).removeprefix(fork.responder.tokenizer.bos_token or "")
         texts = [start + self.separator + (text.removeprefix(self.separator)) for text in fork.texts]
         bos = [tokenizer.bos_token_id] if self.add_bos and tokenizer.bos_token_id is not None else []
         # The tag goes on as an id: as text it would merge with what stands before it.
-        rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        rows = self.literal.encode(texts)
         return [[*bos, *ids, self.token_ids[0]] for ids in rows]
 
     def load(self, placement: Placement) -> LanguageModel:
@@ -88,6 +88,7 @@ class ASPRML(StepTagReward):
     good: int | str = 7820
     bad: int | str = 7740
     spellings = ("ки", "к", "и")
+    trained_length = 8192
 
 
 @dataclass(kw_only=True)
@@ -100,6 +101,7 @@ class ASPRMD(StepTagReward):
     bad: int | str = 701
     whole_prompt: bool = True
     spellings = ("ки", "к", "и")
+    trained_length = 8192
 
 
 @dataclass(kw_only=True)
@@ -112,3 +114,4 @@ class MathShepherd(StepTagReward):
     bad: int | str = 387
     separator: str = " "
     spellings = ("ки", "+", "-")
+    trained_length = 4096

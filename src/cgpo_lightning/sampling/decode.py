@@ -12,7 +12,7 @@ from cgpo_lightning.models.cpu.prepack import prepacked
 from cgpo_lightning.models.tree import Packed
 from cgpo_lightning.sampling.draw import attach_top_tokens, draw
 from cgpo_lightning.sampling.hardware import Graphed, default_slots
-from cgpo_lightning.sampling.interface import Completion, Decoding, Request, complete
+from cgpo_lightning.sampling.interface import STEPS_PER_STOP_CHECK, STOP_WINDOW, Completion, Decoding, Request, complete
 from cgpo_lightning.sampling.kv_cache import BagCache, FlashCache
 from cgpo_lightning.sampling.prefill import Prefiller
 
@@ -42,7 +42,7 @@ class DecodeLoop:
         self.slots_used = self.slots or default_slots(self.model, length)
         batch = _Batch(self.model, requests, decoding, min(self.slots_used, len(requests)), length)
         prefiller = Prefiller(self.model, requests)
-        step = Graphed(batch.step) if self.graphs else batch.step
+        step, steps = Graphed(batch.step) if self.graphs else batch.step, 0
         with prepacked(self.model), torch.autocast(self.model.placement.device.type, enabled=False):
             while batch.active or not prefiller.exhausted:
                 free = [slot for slot in range(batch.spare) if slot not in batch.active]
@@ -50,6 +50,9 @@ class DecodeLoop:
                 rows = batch.rows(padded=self.graphs)
                 for _ in range(self.steps_per_check):
                     step(rows)
+                steps += self.steps_per_check
+                if decoding.has_stop and steps % STEPS_PER_STOP_CHECK < self.steps_per_check:
+                    batch.end_stopped_rows(decoding.has_stop)
                 advance(batch.collect())
         return [batch.completions[index] for index in range(len(requests))]
 
@@ -106,6 +109,18 @@ class _Batch:
         done = ~running | unsure | self.is_stop[token] | (count + 1 >= limit)
         self.counters[rows] = torch.stack([token, position + ~done, count + running, limit, seed], 1)
         self.done[rows] = done
+
+    def end_stopped_rows(self, has_stop: Callable[[list[int]], bool]) -> None:
+        slots = list(self.active)
+        counts = self.count[slots].tolist()
+        rows = self.ids[slots, : max(counts)].cpu()
+        self.done[
+            [
+                slot
+                for slot, row, n in zip(slots, rows, counts, strict=True)
+                if has_stop(row[:n][-STOP_WINDOW:].tolist())
+            ]
+        ] = True
 
     def collect(self) -> int:
         done = self.done.tolist()

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.sampling.draw import attach_top_tokens, draw
 from cgpo_lightning.sampling.hardware import default_slots
-from cgpo_lightning.sampling.interface import Completion, Decoding, Request, complete
+from cgpo_lightning.sampling.interface import STEPS_PER_STOP_CHECK, STOP_WINDOW, Completion, Decoding, Request, complete
 
 
 @dataclass
@@ -83,6 +83,9 @@ class _Drawer:
         return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
 
     def finished(self, *_: Any, **__: Any) -> Tensor:
+        if self.decoding.has_stop and len(self.drawn) % STEPS_PER_STOP_CHECK == 0:
+            rows = torch.stack([tokens for tokens, _ in self.drawn[-STOP_WINDOW:]], 1).tolist()
+            self.done |= self.done.new_tensor([self.decoding.has_stop(row) for row in rows])
         return self.done
 
     def completions(self) -> list[Completion]:

@@ -9,7 +9,8 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.models.backbone import NOT_FINITE
 from cgpo_lightning.models.tree import Ids
 
-Finish = Literal["eos", "length", "threshold"]
+STEPS_PER_STOP_CHECK, STOP_WINDOW = 8, 64
+Finish = Literal["eos", "length", "threshold", "stop"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Request:
     """At least 1."""
     seed: int
     """With the model and the prompt, this alone decides the result: not the batch, and not the order."""
+    begun: int = 0
+    """How many of the prompt's last tokens are part of the response, so that a stop string can begin in them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,8 @@ class Decoding:
     top_p: float = 1.0
     threshold: float = 0.0
     """Stop at the first token whose confidence is under this, and leave that token out."""
+    has_stop: Callable[[list[int]], bool] | None = None
+    """Whether these last tokens hold a stop string. A sampler asks now and then, so it may go on a little."""
     top_tokens: int = 0
     """How many of the most probable tokens to report for the position of the lowest confidence."""
 

@@ -1,23 +1,28 @@
 """The model that answers problems: its prompts, its stops, and a sampler whose weights load on first use."""
 
+import textwrap
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.log import log
 from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import release_memory
-from cgpo_lightning.models.source import ModelSource, Placement, Quantization
+from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization
 from cgpo_lightning.models.tree import Ids
 from cgpo_lightning.problems.problem import Problem
-from cgpo_lightning.problems.templates import Prompter
+from cgpo_lightning.problems.prompter import Prompter
+from cgpo_lightning.problems.templates import Prompting
 from cgpo_lightning.sampling.decode import DecodeLoop
 from cgpo_lightning.sampling.generate import GenerateLoop
-from cgpo_lightning.sampling.interface import Completion, Decoding, Request, Sampler
+from cgpo_lightning.sampling.interface import STOP_WINDOW, Completion, Decoding, Request, Sampler
 
 
 def make_sampler(model: LanguageModel, slots: int | None = None, *, graphs: bool = True) -> Sampler:
@@ -36,7 +41,7 @@ class Responder:
     def __init__(
         self,
         source: ModelSource,
-        template: str | None,
+        prompting: Prompting | str | None,
         placement: Placement,
         *,
         slots: int | None = None,
@@ -45,7 +50,8 @@ class Responder:
     ) -> None:
         self.source, self.placement, self.slots, self.quantization = source, placement, slots, quantization
         self.tokenizer = source.tokenizer
-        self.prompter = Prompter(self.tokenizer, template or source.trained_template)
+        prompting = prompting if isinstance(prompting, Prompting) else Prompting(template=prompting)
+        self.prompter = Prompter(self.tokenizer, prompting.inheriting(source.json(RECIPE_FILE)))
         self.max_length = min(max_length or source.context_length, source.context_length)
         self.stop_ids = source.eos_ids | {i for i in [self.prompter.end_of_turn_id] if i is not None}
         self.slots_used: int | None = None
@@ -61,7 +67,7 @@ class Responder:
     def identity(self, cache: Path) -> tuple[object, ...]:
         """All that its samples depend on, besides the prompts and the sampling options."""
         precision = str(self.placement.dtype), self.quantization
-        return self.source.identity(cache), precision, sorted(self.stop_ids), self.max_length
+        return self.source.identity(cache), precision, sorted(self.stop_ids), self.max_length, *self.prompter.stops
 
     def prompt_ids(self, problems: Sequence[Problem]) -> Iterator[np.ndarray]:
         for start in range(0, len(problems), 256):
@@ -85,11 +91,38 @@ class Responder:
     ) -> list[Completion]:
         if not requests:
             return []
+        if stops := self.prompter.stops:
+            decoding = replace(decoding, has_stop=lambda ids: any(map(self.text(ids).__contains__, stops)))
         completions = self.sampler.sample(requests, decoding, advance)
+        for request, completion in zip(requests, completions, strict=True) if stops else ():
+            self._cut_at_stop(request, completion)
         cut_off, tokens = sum(c.finish == "length" for c in completions), sum(len(c.ids) for c in completions)
         self.usage.update(sequences=len(completions), tokens=tokens, cut_off=cut_off)
         self.slots_used = self.sampler.slots_used
         return completions
+
+    def _cut_at_stop(self, request: Request, completion: Completion) -> None:
+        """Keep the tokens that begin before the first stop string. A whole response keeps at least one."""
+        prompt, ids = list(request.prompt_ids), completion.ids
+        before, begun = prompt[: len(prompt) - request.begun], prompt[len(prompt) - request.begun :][-STOP_WINDOW:]
+        text = self.continuation_text(before, [*begun, *ids])
+        if (start := min((at for stop in self.prompter.stops if (at := text.find(stop)) >= 0), default=None)) is None:
+            return
+        kept = bisect_left(
+            range(len(ids)), start, key=lambda n: len(self.continuation_text(before, [*begun, *ids[:n]]))
+        )
+        kept = max(kept, not request.begun)
+        if np.argmin(completion.confidences or [0]) >= kept:  # the top tokens were those of a position that is cut away
+            completion.top_ids, completion.top_probabilities = [], []
+        completion.ids, completion.confidences, completion.finish = ids[:kept], completion.confidences[:kept], "stop"
+
+    def show_prompt(self, problem: Problem) -> None:
+        [ids] = self.prompt_ids([problem])
+        text = self.text(ids)
+        shown = text if len(text) <= 2000 else f"{text[:1000]}\n[...]\n{text[-1000:]}"
+        log.info("The first prompt, as the model sees it:\n%s", textwrap.indent(shown, "  | ", lambda _: True))
+        if self.prompter.stops:
+            log.info("A response stops at %s.", " or ".join(map(repr, self.prompter.stops)))
 
     def response_limit(self, prompt_length: int, max_new_tokens: int) -> int:
         """How long a response may be. Under 1, the prompt is over-long."""

@@ -21,7 +21,7 @@ class Unidentifiable(Exception):
 
 
 def fingerprint(value: Any, *, strict: bool = True) -> str:
-    """Libraries count by name. Without `strict`, what cannot be read counts by its type."""
+    """Other libraries count by name. Without `strict`, what cannot be read counts by its type."""
     content = hashlib.sha256()
     _Hasher(SimpleNamespace(write=content.update), strict).dump(value)
     return content.hexdigest()[:32]
@@ -78,7 +78,7 @@ class _Hasher(pickle.Pickler):
             methods = [f for key, f in vars(value).items() if type(f) is FunctionType and not key.startswith("__")]
             files = [getattr(sys.modules.get(name[0]), "__file__", None), *(f.__code__.co_filename for f in methods)]
             if name[0] != "__main__" and not any(map(_is_users, files)):
-                return name
+                return [name, self._installed(value)]
             members = vars(value).items()
             return [
                 name[1],
@@ -87,7 +87,11 @@ class _Hasher(pickle.Pickler):
             ]
         closure = [cell.cell_contents for cell in value.__closure__ or ()]
         if not _is_users(value.__code__.co_filename):  # a library's decorator holds the user's function
-            return [name, vars(value).get("__wrapped__", closure if "<locals>" in name[1] else None)]
+            return [
+                name,
+                self._installed(value),
+                vars(value).get("__wrapped__", closure if "<locals>" in name[1] else None),
+            ]
         return [
             value.__code__,
             value.__defaults__,
@@ -95,6 +99,19 @@ class _Hasher(pickle.Pickler):
             closure,
             self._named_by(value.__code__, value.__globals__),
         ]
+
+    def _installed(self, value: Any) -> list[bytes]:
+        """What is being identified may itself be installed. Then its package's files count, up to a limit."""
+        package = sys.modules.get(str(value.__module__).partition(".")[0])
+        if (
+            len(self.seen) > 1
+            or not getattr(package, "__file__", None)
+            or value.__module__.startswith("cgpo_lightning")
+        ):
+            return []
+        files = sorted(file for folder in getattr(package, "__path__", ()) for file in Path(folder).rglob("*.py"))
+        files = files if 0 < len(files) <= 200 else [Path(str(sys.modules[value.__module__].__file__))]
+        return [file.read_bytes() for file in files]
 
     def _named_by(self, code: CodeType, scope: dict[str, Any]) -> list[Any]:
         """The globals that the code reads, and the user's modules that it imports."""
@@ -119,7 +136,7 @@ def _imported(name: str, scope: dict[str, Any], names: Any, level: Any) -> Any:
     """What an import inside a function would give, if that is the user's own code."""
     top = None if level else importlib.util.find_spec(name.partition(".")[0])
     if not level and not (
-        top and any(map(_is_users, top.submodule_search_locations or [top.origin if top.has_location else None]))
+        top and any(map(_is_users, top.submodule_search_locations or [top.origin or ""] * top.has_location))
     ):
         return name
     return __import__(name, scope, None, names, level)

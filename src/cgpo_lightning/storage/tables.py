@@ -1,18 +1,20 @@
 """Rows in and out of JSONL, JSON, CSV, Parquet and hub data sets."""
 
+import ast
 import csv
 import gzip
 import json
 import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import closing
+from contextlib import closing, suppress
 from decimal import Decimal
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -20,7 +22,7 @@ from cgpo_lightning.errors import CGPOError, first_line, require, require_packag
 from cgpo_lightning.storage.atomic import atomic
 
 MAX_CSV_CELL, MAX_LINE, MAX_JSON_LIST = 2**26, 2**28, 2**28  # characters
-_HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
+_HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?(:[\w.-]+){0,2}(@[\w./-]+)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TITLE_HINT = "If a title sits above the header, delete it."
 
@@ -49,13 +51,39 @@ class Row(dict[str, Any]):
             )
         return value if value and value.strip() else None
 
+    def nested(self, path: str) -> Any:
+        """The cell of that name, or else the value that its dots lead to. None if there is none."""
+        if path.lower() in self:
+            return self[path.lower()]
+        column, *steps = path.split(".")
+        value = self.structured(column.lower()) if steps else None
+        for step in steps:
+            value = (
+                dict(enumerate(value)).get(int(step))
+                if isinstance(value, list) and step.isdigit()
+                else value.get(step)
+                if isinstance(value, dict)
+                else None
+            )
+        return value
+
+    def structured(self, column: str) -> Any:
+        """The cell, with a list or a mapping read from the JSON or Python text in which a CSV holds it."""
+        cell = self.get(column)
+        if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
+            for parse in (json.loads, ast.literal_eval):
+                with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                    return parse(cell)
+        return cell
+
     def column(self, names: Sequence[str], *, remedy: str) -> str:
         """The one of `names` that this row has."""
         found = [name for name in names if name in self]
         if not found:
             wanted, present = " or ".join(f"`{name}`" for name in names), ", ".join(self)[:200]
             raise CGPOError(f"{self.where}: no column {wanted} (found: {present}). {remedy} {_TITLE_HINT}")
-        require(len(found) == 1, f"{self.where}: the columns {' and '.join(found)} could each be meant. {remedy}")
+        same = all(self[name] == self[found[0]] for name in found)
+        require(same, f"{self.where}: the columns {' and '.join(found)} could each be meant. {remedy}")
         return found[0]
 
 
@@ -76,7 +104,7 @@ class InMemory(str):
 
 
 def read_rows(source: str | Path) -> Iterator[Row]:
-    """Stream a file's rows, or those of a hub data set given as `owner/name[:config][:split]`."""
+    """Stream a file's rows, or those of a hub data set given as `owner/name[@revision][:config][:split]`."""
     if isinstance(source, InMemory):
         yield from (_object_row(record, f"{source}, row {n}") for n, record in enumerate(source.records, 1))
         return
@@ -93,6 +121,19 @@ def read_rows(source: str | Path) -> Iterator[Row]:
         raise CGPOError(f"{source} is not UTF-8 text. Save it again as UTF-8 (in Excel: CSV UTF-8).") from None
     except (OSError, EOFError, zlib.error, pa.ArrowInvalid) as error:
         raise CGPOError(f"{source} cannot be read ({first_line(error)}). Check the file, or save it again.") from None
+
+
+def plain_value(value: Any, option: str) -> Any:
+    """As JSON would hold it, since a checkpoint and a model card can hold nothing else."""
+
+    def convert(item: Any) -> Any:
+        require(
+            isinstance(item, Path | np.generic),
+            f"{option} is a {type(item).__name__}, which a checkpoint cannot hold. Pass numbers, text, lists or dicts.",
+        )
+        return str(item) if isinstance(item, Path) else item.item()
+
+    return json.loads(json.dumps(value, default=convert))
 
 
 def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -192,9 +233,11 @@ def _hub_rows(source: str) -> Iterator[Row]:
     require_package("datasets", extra="hub", purpose=f"{source} is no local file, and reading it from the hub")
     from datasets import load_dataset
 
-    name, *parts = source.split(":")
+    revision = re.search(r"@([^:]+)", source)
+    name, *parts = re.sub(r"@[^:]+", "", source).split(":")
+    pinned = {"revision": revision[1]} if revision else {}
     try:
-        records = load_dataset(name, *parts[:-1], split=parts[-1] if parts else "train")
+        records = load_dataset(name, *parts[:-1], split=parts[-1] if parts else "train", **pinned)
     except Exception as error:  # datasets wraps network, access and naming errors in many types
         raise CGPOError(
             f"{source} is no local file and cannot be loaded from the hub ({first_line(error)}). Check the name "

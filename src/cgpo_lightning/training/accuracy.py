@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.evaluation.answering import Answering, Question
-from cgpo_lightning.evaluation.results import gold_id, grader_column, read_outcomes
+from cgpo_lightning.evaluation.results import grading_columns, read_outcomes
 from cgpo_lightning.evaluation.statistics import Outcome, Outcomes, accuracy, best_by_cross_validation, difference
-from cgpo_lightning.grading import Grader
+from cgpo_lightning.grading import Grader, grader_name
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.problems.problem import Problem
@@ -49,12 +49,12 @@ def measure(
     tokens = sum(ranks.gather(responder.usage["tokens"]))
     shares = ranks.gather([answer | {"correct": correct} for answer, correct in zip(answers, verdicts, strict=True)])
     outcomes: dict[str, list[bool]] = {}
-    rows, settings = [], answering.settings(responder) | grader_column()
+    rows, settings = [], answering.settings(responder)
     for index, problem in enumerate(problems):
         answer = shares[index % ranks.size][index // ranks.size]
         outcomes.setdefault(problem.id, []).append(answer["correct"])
         rows.append(
-            {"question": problem.question, "answer": problem.answer} | settings | gold_id(problem.gold) | answer
+            {"question": problem.question, "answer": problem.answer} | settings | grading_columns(problem.gold) | answer
         )
     if output and ranks.rank == 0:
         write_jsonl(output, rows)
@@ -70,15 +70,24 @@ def require_same_problems(run: Run, problems: Sequence[Problem], *, regrade: boo
             [(row["question"], row["answer"]) for row in rows] == [(p.question, p.answer) for p in problems],
             f"The content of data.validation_problems changed since {path} was written. Restore it, or start anew.",
         )
-        if regrade and rows[0].get("grader") != grader_column()["grader"]:
+        if regrade and rows[0].get("grader") != grader_name(problems[0].gold):
             with Grader() as grader:
                 verdicts = grader.grade([row["response"] for row in rows], [problem.gold for problem in problems])
-            write_jsonl(path, ({**row, **grader_column(), "correct": v} for row, v in zip(rows, verdicts, strict=True)))
+            anew = (
+                grading_columns(p.gold) | {"problem_id": p.id, "correct": v}
+                for p, v in zip(problems, verdicts, strict=True)
+            )
+            write_jsonl(path, ({**row, **columns} for row, columns in zip(rows, anew, strict=True)))
 
 
 def most_accurate_step(run: Run) -> int:
     """Of the steps that were validated. On a tie, the latest."""
     return max((accuracy(read_outcomes(path)).value, step) for step, path in run.step_results().items())[1]
+
+
+def is_most_accurate(run: Run, step: int) -> bool:
+    scores = {number: accuracy(read_outcomes(path)).value for number, path in run.step_results().items()}
+    return scores.get(step) == max(scores.values())
 
 
 def conclude(run: Run, final: Path, step: int, *, chosen_by_accuracy: bool = False) -> dict[str, Any]:

@@ -6,12 +6,14 @@ from typing import Any
 import yaml
 
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource
+from cgpo_lightning.problems.prompter import Prompter
 from cgpo_lightning.sharing import HIDDEN, shareable
 from cgpo_lightning.storage.atomic import write_json, write_text
 
 
-def write_card(folder: Path, source: ModelSource, template: str, record: dict[str, Any]) -> None:
-    recipe = {"template": template, "policy": HIDDEN if source.local else source.name, "step": record["step"]}
+def write_card(folder: Path, source: ModelSource, prompter: Prompter, record: dict[str, Any]) -> None:
+    recipe: dict[str, Any] = vars(prompter.prompting) | {"template": prompter.name, "stop_strings": prompter.stops}
+    recipe |= {"policy": HIDDEN if source.local else source.name, "step": record["step"]}
     recipe["recipe"] = shareable(record["options"])
     write_json(folder / RECIPE_FILE, recipe)
     write_text(folder / "README.md", _card(recipe, from_hub=not source.local))

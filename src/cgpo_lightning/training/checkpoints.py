@@ -69,6 +69,7 @@ def read_meta(path: Path) -> dict[str, Any]:
         options = {k.removeprefix("model."): v for k, v in record["options"].items() if k.startswith("model.")}
         meta["hyper_parameters"] = {"policy": record["policy"], **options}
         record["options"] |= {"model": "CGPOModule", "data.fork_rule": None, "data.rounds": 1}
+        record["options"] |= {f"data.{name}": None for name in ("system", "template_args", "checker", "limit")}
         record["round"] = {}
     return meta
 

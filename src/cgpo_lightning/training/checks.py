@@ -61,7 +61,8 @@ def check_setup(trainer: Any, module: Any, data: Any) -> None:
     optimizer_package(options, sharded=sharded)
     require(hasattr(type(data), "store"), "CGPOModule needs datamodule=CGPODataModule(...).")
     require(module.automatic_optimization, "automatic_optimization=False is not supported. Override training_step.")
-    require(module.source.name == data.source.name, "Give CGPOModule and CGPODataModule the same policy.")
+    policies = {(source.name, source.requested, source.trust_remote_code) for source in (module.source, data.source)}
+    require(len(policies) == 1, "Give CGPOModule and CGPODataModule the same policy, and the same trust_remote_code.")
     require(not data.options.spread, "data.spread is for `build`. Run that first, then fit with data.pairs.")
     require(not (sharded and options.quantization), "model.quantization cannot be sharded: use trainer.strategy=ddp.")
     require(

@@ -5,11 +5,10 @@ from itertools import islice
 from typing import Any
 
 from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.problems.problem import read_problems
 from cgpo_lightning.storage.tables import read_rows
 
 _MOST_ROUNDS, _LEAST_SAMPLES_A_ROUND = 8, 70
-_RATE_TIMES_WIDTH = 2.5e-5 * 576  # tuned at a width of 576. Adam's best rate falls in proportion to the width.
+_RATE_TIMES_WIDTH = 1.25e-5 * 576  # tuned at a width of 576. Adam's best rate falls in proportion to the width.
 
 
 def settle_defaults(trainer: Any, module: Any, data: Any, *, rounds: bool) -> None:
@@ -30,8 +29,7 @@ def settle_defaults(trainer: Any, module: Any, data: Any, *, rounds: bool) -> No
         and not options.samples
         and not (options.rounds and options.pairs_per_step)
     ):
-        samples = len(read_problems(options.problems, options.question_column, options.answer_column))
-        samples *= options.samples_per_problem
+        samples = len(data.problems) * options.samples_per_problem
     most = min(_MOST_ROUNDS, samples // _LEAST_SAMPLES_A_ROUND) if rounds and not single else 1
     options.rounds = options.rounds or max(1, most)
     unsettled = module.unset_options or not options.pairs_per_step
@@ -43,7 +41,12 @@ def settle_defaults(trainer: Any, module: Any, data: Any, *, rounds: bool) -> No
     if verified:
         rate = _RATE_TIMES_WIDTH / module.source.config.get_text_config().hidden_size * (10 if model.lora_rank else 1)
         defaults = {"learning_rate": float(f"{rate:.2g}"), "warmup_ratio": 0.0, "nll_weight": 1.0}
-        module.save_hyperparameters({name: defaults[name] for name in module.unset_options & defaults.keys()})
+        unset = {
+            name
+            for name in module.unset_options & defaults.keys()
+            if module.hparams[name] == module.hparams_initial[name]
+        }
+        module.hparams.update({name: defaults[name] for name in unset})
         if "max_epochs" in module.unset_options:
             trainer.fit_loop.max_epochs = 1
     module.unset_options = set()

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.models.source import ModelSource, Placement
+from cgpo_lightning.problems.chat_export import own_template
+from cgpo_lightning.problems.templates import Prompting
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import PARTIAL, atomic, merge_into, require_writable, write_json, write_text
 from cgpo_lightning.storage.cache import cache_root
@@ -78,7 +81,8 @@ def push(folder: Path, repository: str, *, private: bool) -> str:
 
 def source_of(record: dict[str, Any], checkpoint: Path, policy: str | None) -> ModelSource:
     """The model that a checkpoint was trained from. `policy` names it if it has moved."""
-    source = ModelSource(policy or record["policy"], revision=record["revision"])
+    trusted = record["options"].get("model.trust_remote_code", False)
+    source = ModelSource(policy or record["policy"], revision=record["revision"], trust_remote_code=trusted)
     require(
         source.identity(cache_root(None)) == record["options"]["the policy's weights"],
         f"{source.name} is not the model that {checkpoint} was trained from. Give that one as the policy.",
@@ -117,12 +121,13 @@ def write_model(
     dtype: torch.dtype,
 ) -> None:
     """Over an earlier export, this replaces that export's own files and leaves all others."""
-    responder = Responder(source, record["options"]["data.template"], Placement(torch.device("cpu"), dtype))
+    prompting = Prompting(**{field.name: record["options"].get(f"data.{field.name}") for field in fields(Prompting)})
+    responder = Responder(source, prompting, Placement(torch.device("cpu"), dtype))
     earlier = folder.is_dir() and any(folder.iterdir())
     with TemporaryDirectory(PARTIAL, ".", folder.parent) if earlier else atomic(folder.absolute()) as scratch:
         write_weights(draft := Path(scratch), source, trained, record, dtype)
         _write_companions(draft, responder)
-        write_card(draft, source, responder.prompter.name, record)
+        write_card(draft, source, responder.prompter, record)
         if earlier:
             merge_into(draft, folder)
 
@@ -147,7 +152,13 @@ def _write_companions(folder: Path, responder: Responder) -> None:
     files["generation_config.json"] = source.json("generation_config.json") | {
         "eos_token_id": sorted(responder.stop_ids) or None
     }
-    if template and (responder.prompter.name != "chat" or source.trained_template not in (None, "chat")):
+    if (
+        not template
+        and isinstance(source.chat_template, str)
+        and own_template(source.chat_template) != source.chat_template
+    ):
+        template = own_template(source.chat_template)  # the source is an export that was prompted in another way
+    if template:
         write_text(folder / "chat_template.jinja", template)
         files["tokenizer_config.json"]["chat_template"] = template
         (folder / "chat_template.json").unlink(missing_ok=True)

@@ -85,7 +85,7 @@ class TrainableModel(LanguageModel):
             if options.activation_checkpointing and not frozen:  # transformers' own does nothing in eval mode
                 block.forward = partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
         self._choose_budget()
-        self._as_loaded, self._at_start = self.checksums(), dict[str, int]()
+        self._as_loaded, self.start_checksums = self.checksums(), dict[str, int]()
 
     def move(self, placement: Placement, ranks: Ranks, mesh: Any) -> None:
         """Serve a Trainer other than the one, if any, for which the weights were loaded."""
@@ -134,15 +134,15 @@ class TrainableModel(LanguageModel):
 
     def mark_start(self, *, anew: bool = False) -> None:
         """The first call takes the present weights as the start of training, which is the reference."""
-        if anew or not self._at_start:
-            self._at_start = self.checksums()
+        if anew or not self.start_checksums:
+            self.start_checksums = self.checksums()
 
     def trained(self) -> bool:
-        return self.ranks.any(bool(self._at_start) and self._at_start != self.checksums())
+        return self.ranks.any(bool(self.start_checksums) and self.start_checksums != self.checksums())
 
     def starts_as_stored(self) -> bool:
         self.mark_start()
-        return self.ranks.all(self._at_start == self._as_loaded)
+        return self.ranks.all(self.start_checksums == self._as_loaded)
 
     def own_weights(self) -> dict[str, nn.Parameter]:
         """The weights that cannot be read from the source again. If they are sharded, all ranks must call this."""

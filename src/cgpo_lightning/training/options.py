@@ -11,6 +11,8 @@ from cgpo_lightning.pairs.options import AUTO
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    trust_remote_code: bool = False
+    """Let the policy run Python code that comes with it."""
     beta: float = 0.1
     """The inverse temperature of the loss. Raising it holds the policy nearer to the reference."""
     learning_rate: float = AUTO

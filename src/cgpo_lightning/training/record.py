@@ -11,6 +11,8 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
 from cgpo_lightning.run import Run
 from cgpo_lightning.storage.cache import FORMAT_VERSION, cache_root
+from cgpo_lightning.storage.fingerprint import fingerprint
+from cgpo_lightning.storage.tables import plain_value
 from cgpo_lightning.training.checkpoints import DamagedCheckpoint, read_meta, require_intact
 from cgpo_lightning.training.inputs import class_code
 from cgpo_lightning.training.ranks import run_seed
@@ -27,6 +29,8 @@ _DEFINES_THE_SCORES = (
     "model.quantization",
     "trainer.precision",
     "data.template",
+    "data.system",
+    "data.template_args",
     "the chat template or the stop tokens",
     "data.seed",
     "data.validation_fraction",
@@ -48,18 +52,26 @@ def training_options(trainer: Any, module: Any, data: Any) -> dict[str, Any]:
         options["trainer.max_steps"] = trainer.max_steps
     if module.options.optimizer != "adamw":  # 8-bit state is quantized shard by shard
         options["the shards of 8-bit state"] = trainer.world_size if isinstance(trainer.strategy, CGPOStrategy) else 0
-    options["trainer.callbacks"] = sorted(c.state_key for c in trainer.callbacks if _changes_the_result(c))
+    options["trainer.callbacks"] = sorted(_described(c) for c in trainer.callbacks if _changes_the_result(c))
     if data.validation_problems or options["trainer.callbacks"]:  # these decide among which steps the best is chosen
         options |= {
             f"trainer.{name}": getattr(trainer, name) for name in ("check_val_every_n_epoch", "limit_val_batches")
         }
         options["trainer.val_check_interval"] = str(trainer.val_check_interval)
+    options = {name: plain_value(value, name) for name, value in options.items()}
     options |= data.inputs | {"the code of the module": class_code(module.__class__)}
     return options | {"the policy's weights": module.source.identity(cache_root(data.options.cache_dir))}
 
 
 def _changes_the_result(callback: Any) -> bool:
     return isinstance(callback, WeightAveraging | EarlyStopping) or bool(getattr(callback, "monitor", None))
+
+
+def _described(callback: Any) -> str:
+    names = ("monitor", "mode", "patience", "min_delta", "stopping_threshold", "update_every_n_steps", "_kwargs")
+    return (
+        f"{type(callback).__name__} {fingerprint([getattr(callback, name, None) for name in names], strict=False)[:8]}"
+    )
 
 
 def run_record(trainer: Any) -> dict[str, Any]:

@@ -35,7 +35,9 @@ def micro_batches(step: Step, model: TrainableModel) -> Iterator[MicroBatch]:
 def run_step(
     step: Step, model: TrainableModel, loss: Callable[[Branches], Tensor], beta: float
 ) -> dict[str, tuple[Tensor, int]]:
-    """Each metric's mean over all ranks, with the number of values in it. `tokens` is the total of tree tokens.
+    """Each metric's mean over all ranks, with the number of values in it; with none it is NaN.
+
+    `tokens` is the total of tree tokens.
 
     If gradients are enabled, this also runs the backward pass of the mean loss.
     """
@@ -57,7 +59,7 @@ def run_step(
     *sums, tokens = model.ranks.sum(totals)
     chosen, rejected = (np.array([(e.labels == label).sum() for e in step.examples]) for label in (True, False))
     counts = [len(step.examples), *[int(chosen.sum()), int(rejected.sum())] * 2, *[int(chosen @ rejected)] * 2]
-    means = {name: (total / n, n) for name, total, n in zip(LOSS_METRICS, sums, counts, strict=True) if n}
+    means = {name: (total / n, n) for name, total, n in zip(LOSS_METRICS, sums, counts, strict=True)}
     return means | {"tokens": (tokens, 1)}
 
 

@@ -1,0 +1,113 @@
+"""Numbers with their units, times and ratios, which are compared exactly and without algebra."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+
+from cgpo_lightning.grading.spelling import without_text_commands
+
+SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
+DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,9}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60})"
+_QUANTITY = re.compile(
+    rf"""(?P<sign>[-+]?)\s?(?:\\?\$|[€£¥₹])?\s?(?P<inner_sign>-?)
+    (?: (?:(?P<whole>\d{{1,30}})(?:\s(?:and\s)?|(?=\\)))?
+        (?: (?P<over>\d{{1,30}})\s?/\s?(?P<under>\d{{1,30}})
+          | \\frac\{{(?P<top>\d{{1,30}})\}}\{{(?P<bottom>\d{{1,30}})\}} )
+      | (?P<decimal>[1-9]\d{{0,2}}(?:\s\d{{3}}){{1,9}}(?:\.\d{{1,30}})? | {DECIMAL})
+        (?: [eE](?P<exponent>[-+]?\d{{1,3}}) | \s?\\(?:times|cdot)\s?10\^\{{?(?P<power>[-+]?\d{{1,3}})\}}? )? )
+    (?P<scale>(?:\s?(?:{"|".join(SCALES)})\b){{0,2}})
+    (?P<unit>.*)""",
+    re.VERBOSE,
+)
+_UNIT = re.compile(
+    r"""\s?\\?% | \s?\^\{?\\circ\}?\s?[CF]? | \s?[$€£¥₹]
+    | \s?\(?(?:[^\W\d_]{2,}|(?<=\s)[mgsLhNJWVK]\b)(?:\s?\^\{?[23]\}?)?
+      (?:[ /-]\s?[^\W\d_]+(?:\s?\^\{?[23]\}?)?){0,3}\.?\)?""",
+    re.VERBOSE,
+)
+_NO_UNIT = re.compile(
+    r"\b(?:pi|squared|cubed|factorial|roots?|plus|minus|times \w+|or|and|not|half|(?:third|quarter|fifth|tenth)s)\b",
+    re.I,
+)
+_MEASURES = """mm|millimet.* cm|centimet.* m|met(?:er|re)s? km|kilomet.* in|inch.* ft|f(?:oo|ee)t mi|miles?
+    mg|milligram.* g|grams? kg|kilogram.* lbs?|pounds? ml|millilit.* l|lit(?:er|re)s? s|secs?|seconds? mins?|minutes?
+    h|hrs?|hours? days? weeks? months? years? cents? dollars?|usd""".split()  # noqa: SIM905
+_COLONS = re.compile(
+    r"(\d{1,9}(?:\.\d{1,9})?(?:\s?:\s?\d{1,9}(?:\.\d{1,9})?)+|\d\d?(?=\s?[ap]\.?m))\s?(?:([ap])\.?\s?m\.?)?", re.I
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Quantity:
+    value: Fraction
+    unit: str = ""
+
+    def equals(self, other: "Quantity") -> bool:
+        """A unit may be left out, and a percentage may be written with or without its sign, or as a share."""
+        if len({self._measure, other._measure} - {None}) > 1:
+            return False
+        shares = [side.value / (100 if side.unit in ("%", "percent") else 1) for side in (self, other)]
+        return _close(self.value, other.value) or _close(*shares)
+
+    @property
+    def _measure(self) -> str | None:
+        return next((names for names in _MEASURES if re.fullmatch(names, self.unit)), None) if self.unit else None
+
+
+def read_quantity(text: str) -> Quantity | None:
+    """None unless the whole text is one number, perhaps with a unit."""
+    found = _QUANTITY.fullmatch(without_text_commands(text)) if len(text) < 200 else None
+    if not found or (found["unit"] and (not _UNIT.fullmatch(found["unit"]) or _NO_UNIT.search(found["unit"]))):
+        return None
+    unit = found["unit"].strip(" \\().").casefold()
+    attached = found["unit"][:1].isascii() and found["unit"][:1].isalpha()
+    if attached and not any(re.fullmatch(names, re.sub(r"\^.*", "", unit)) for names in [*_MEASURES, "st|nd|rd|th"]):
+        return None  # such as 2ab, whose letters are variables
+    if found["decimal"]:
+        value = Fraction(re.sub("[, ]", "", found["decimal"])) * Fraction(10) ** int(
+            found["exponent"] or found["power"] or 0
+        )
+    elif under := int(found["under"] or found["bottom"]):
+        value = int(found["whole"] or 0) + Fraction(int(found["over"] or found["top"]), under)
+    else:
+        return None
+    for word in found["scale"].split():
+        value *= SCALES[word]
+    return Quantity(-value if "-" in (found["sign"], found["inner_sign"]) else value, unit)
+
+
+def same_time_or_ratio(gold: str, given: str) -> bool | None:
+    """None if neither has colons. Read as divisions, 4:30 would equal 2:15."""
+    sides = [_COLONS.fullmatch(without_text_commands(text)) for text in (gold, given)]
+    if not any(sides):
+        return None
+    if not (sides[0] and sides[1]):  # 2:3 is 2/3, but a time is no fraction
+        colons, number = (sides[0], read_quantity(given)) if sides[0] else (sides[1], read_quantity(gold))
+        parts = _parts(colons)
+        return bool(
+            colons and number and len(parts) == 2 and not _is_time(colons) and parts[0] == number.value * parts[1]
+        )
+    first, second = map(_parts, sides)
+    if all(map(_is_time, sides)):
+        halves = [side[2] and side[2].lower() for side in sides if side]
+        hours = [
+            p[0] % 12 + 12 * (half == "p") if half else p[0] for p, half in zip((first, second), halves, strict=True)
+        ]
+        same_hour = hours[0] == hours[1] or (first[0] == second[0] and not all(halves))
+        return same_hour and [*first[1:], 0, 0][:2] == [*second[1:], 0, 0][:2]
+    return len(first) == len(second) and all(
+        a * sum(second) == b * sum(first) for a, b in zip(first, second, strict=True)
+    )
+
+
+def _parts(colons: re.Match[str] | None) -> list[Fraction]:
+    return [Fraction(part.strip()) for part in colons[1].split(":")] if colons else []
+
+
+def _is_time(colons: re.Match[str] | None) -> bool:
+    return bool(colons and (colons[2] or re.fullmatch(r"(?:[01]?\d|2[0-4])(?::[0-5]\d){1,2}", colons[1])))
+
+
+def _close(a: Fraction, b: Fraction) -> bool:
+    """To six decimal places, as 0.333333 is to a third, and to four significant digits where both are tiny."""
+    return abs(a - b) <= min(Fraction(1, 2_000_000), max(abs(a), abs(b)) / 10_000)

@@ -1,0 +1,193 @@
+"""The options that say what a task is, which `fit` and `evaluate` share, and reading its problems by them."""
+
+import json
+import pkgutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from typing import Any
+
+from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.log import log
+from cgpo_lightning.problems import layouts
+from cgpo_lightning.problems.arithmetic import arithmetic_rows
+from cgpo_lightning.problems.checker import CheckedRow, Checker
+from cgpo_lightning.problems.choices import read_choices
+from cgpo_lightning.problems.messages import holds_messages, read_messages, with_system
+from cgpo_lightning.problems.problem import Messages, Problem
+from cgpo_lightning.problems.templates import Prompting, find_template
+from cgpo_lightning.storage.tables import Row, read_rows
+
+MAX_QUESTION_CHARACTERS = 1_000_000
+
+
+@dataclass(kw_only=True)
+class Task(Prompting):
+    checker: Checker | None = None
+    """A function check(response, row) -> bool, such as my_task.check, in place of the built-in grader."""
+    question_column: str | None = None
+    """By default, the one of question, problem, prompt, query, messages and conversations that the rows have."""
+    answer_column: str | None = None
+    """By default answer, or another of the usual names. Reach a nested value with dots."""
+    limit: int | None = None
+    """Take only the first rows of each source of problems."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(name := self.checker, str):
+            try:
+                self.checker = pkgutil.resolve_name(name)
+            except (ImportError, AttributeError, ValueError) as error:
+                raise CGPOError(f"checker={name} cannot be imported ({error}). Name it as module.function.") from None
+        require(self.checker is None or callable(self.checker), "checker must be a function check(response, row).")
+        require(
+            not (self.checker and self.answer_column),
+            "answer_column has no effect with a checker, which gets the whole row. Unset it.",
+        )
+        require(self.limit is None or self.limit >= 1, f"limit={self.limit} must be 1 or more.")
+
+    def for_model(self, trained_with: dict[str, Any]) -> "Task":
+        """These options alone, with an export's way of prompting wherever none is given."""
+        own = {field.name: getattr(self, field.name) for field in fields(Task)}
+        return Task(**own | vars(self.inheriting(trained_with)))
+
+    def read_sources(self, sources: str | Sequence[str]) -> list[Problem]:
+        """The rows of files, hub data sets or `arithmetic`, repeated ones included."""
+        problems = []
+        for source in [sources] if isinstance(sources, str) else sources:
+            built_in = arithmetic_rows(source)
+            reader = replace(self, question_column=None, answer_column=None) if built_in else self
+            found = list(reader.read(islice(built_in or read_rows(source), self.limit)))
+            require(found, f"{source} has no rows. It needs a header or keys, and at least one question.")
+            problems += found
+        return problems
+
+    def read(self, rows: Iterable[Row], *, quietly: bool = False) -> Iterator[Problem]:
+        """Says which columns of the first row take no part."""
+        for number, row in enumerate(rows):
+            problem, used = self._read(row)
+            if not (number or quietly) and (
+                unused := [name for name in row if name not in used and row[name] not in (None, "")]
+            ):
+                verb = "reach only the checker" if self.checker else "are not used"
+                log.info("%s: these columns %s: %s.", row.where.rpartition(", ")[0], verb, ", ".join(unused))
+            yield problem
+
+    def problem(self, row: Row) -> Problem:
+        return self._read(row)[0]
+
+    def gold(self, row: Row) -> dict[str, str]:
+        if self.checker:
+            return CheckedRow(self.checker, dict(row.original), row.where)
+        layout, column = layouts.layout_of(row), self._answer_column(row)
+        if layout.tests and not self.answer_column:
+            return layout.tests(row)
+        if column is None:
+            return {}
+        cell = row.nested(column)
+        cell = cell["text"] if isinstance(cell, dict) and "text" in cell else cell  # as SQuAD has it
+        cells = [Row({column: item}, row.where) for item in (cell if isinstance(cell, list) else [cell])]
+        answers = list(
+            dict.fromkeys(
+                text.strip() for one in cells if not isinstance(one[column], dict | list) and (text := one.text(column))
+            )
+        )
+        require(
+            not any(isinstance(one[column], dict | list) for one in cells)
+            and (len(answers) < 2 or column.endswith("answers")),
+            f"{row.where}: `{column}` holds a {type(cell).__name__} of several values. If any one of them is right, "
+            "name the column `answers`. Otherwise write a checker (data.checker, or --checker).",
+        )
+        if answers and (choices := read_choices(row)):
+            return {"answer": choices.letter_of(cells[0], column), "choices": json.dumps(choices.texts)}
+        return ({"answer": answers[0]} if answers else {}) | (
+            {"other_answers": json.dumps(answers[1:])} if answers[1:] else {}
+        )
+
+    def _answer_column(self, row: Row) -> str | None:
+        if named := (self.answer_column or "").strip().lower():
+            remedy = "Name an existing column as answer_column."
+            return named if row.nested(named) is not None else row.column([named], remedy=remedy)
+        names = [*layouts.layout_of(row).answer, *["solution"] * ("\\boxed" in str(row.get("solution")))]  # as in MATH
+        column = next((name for name in names if row.nested(name) is not None), None)
+        others = (name for name in layouts.CHOICE_ANSWER_COLUMNS if not isinstance(row.get(name), bool | None))
+        return column or next((name for name in others if read_choices(row)), None)
+
+    def _read(self, row: Row) -> tuple[Problem, set[str]]:
+        """The problem, and the columns that went into it."""
+        layout, template = layouts.layout_of(row), find_template(self.template or "chat")
+        answer, choices = None if self.checker else self._answer_column(row), read_choices(row)
+        values = {}
+        for name in template.columns:
+            require(
+                name.lower() != answer,
+                f"The template's {{{name}}} would put the answer in the prompt. For the word, write {{{{{name}}}}}.",
+            )
+            require(
+                name.lower() in row or row.nested(name) is not None,
+                f"{row.where}: the template has {{{name}}}, which is no column (found: {', '.join(row)[:200]}). "
+                f"Correct it or, for the word itself, write {{{{{name}}}}}.",
+            )
+            cell = choices if choices and [name.lower()] == choices.columns else row.nested(name)
+            values[name] = (
+                json.dumps(cell, ensure_ascii=False, default=str)
+                if isinstance(cell, dict | list)
+                else str(cell if cell is choices and cell else Row({"cell": cell}, row.where).text("cell") or "")
+            )
+        used = {name.lower().partition(".")[0] for name in (*values, answer or "", *layout.columns, *layout.optional)}
+        chat = (
+            self._chat(row, layout, used)
+            if template.has_question
+            else [{"role": "user", "content": "\n\n".join(values.values())}]
+        )
+        question = chat.pop()["content"].replace("\r\n", "\n").strip() if chat else ""
+        require(question, f"{row.where}: the question is empty. Fill it in, or delete the row.")
+
+        def parts(names: Iterable[str]) -> list[str]:
+            """Those that neither the template nor the question has already."""
+            texts = [_as_text(row, name) for name in names if name not in used]
+            used.update(names)
+            return [text for text in texts if text and text not in question]
+
+        if template.has_question and not layout.tests:
+            lettered = bool(choices) and not used.intersection(choices.columns if choices else ())
+            listed = [str(choices)] if choices and lettered and not choices.stand_in(question) else []
+            question = "\n\n".join(
+                [*parts(layouts.BEFORE_THE_QUESTION), question, *parts(layouts.AFTER_THE_QUESTION), *listed]
+            )
+            used.update(choices.columns if choices else ())
+        require(
+            len(question) + sum(map(len, values.values())) <= MAX_QUESTION_CHARACTERS,
+            f"{row.where}: the question is over the limit of {MAX_QUESTION_CHARACTERS:,} characters. Delete the row.",
+        )
+        chat = with_system(chat, [_as_text(row, name) for name in layouts.SYSTEM_COLUMNS if name not in used])
+        tools = row.structured("tools") or None
+        problem = Problem(question, self.gold(row), chat or None, row.where, values, tools, dict(row.original))
+        return problem, used | {*layouts.SYSTEM_COLUMNS, "tools"}
+
+    def _chat(self, row: Row, layout: layouts.Layout, used: set[str]) -> Messages:
+        """The row's messages up to the user's last one, which is the question."""
+        names = (self.question_column.strip().lower(),) if self.question_column else layout.question
+        if callable(names):
+            return names(row)
+        column = row.column(names, remedy="Name the question's column as question_column.")
+        used.update(names)
+        if not holds_messages(row[column]) and column not in ("messages", "conversations"):
+            return [{"role": "user", "content": row.text(column) or ""}]
+        messages = read_messages(row, column)
+        while messages and messages[-1]["role"] != "user":
+            messages.pop()
+        return messages
+
+
+def _as_text(row: Row, column: str) -> str:
+    """A list of paragraphs is one text."""
+    cell = row.get(column)
+    if isinstance(cell, list) and all(isinstance(part, str) for part in cell):
+        return "\n\n".join(cell).strip()
+    return (row.text(column) or "").replace("\r\n", "\n").strip()
+
+
+def read_problems(source: str) -> list[Problem]:
+    """With the default options."""
+    return Task().read_sources(source)
