@@ -14,7 +14,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.failing, self.dropping = Path(folder), set(), set()
-        self.private, self.uploaded = {}, {}
+        self.private, self.uploaded, self.asked = {}, {}, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -41,6 +41,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = self.path.partition("?")[0]
+        self.server.asked.append(path)
         name, repository = path.rpartition("/")[2], path.removeprefix("/api/models/")
         if repository in self.server.private:
             self.reply(200, {"id": repository, "private": self.server.private[repository]})

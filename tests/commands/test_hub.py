@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from hub_mock import Hub
+from hub_mock import COMMIT, Hub
 
 from cgpo_lightning import RunCheckpoint
 
@@ -63,3 +63,9 @@ def test_an_export_is_pushed_privately_unless_told_otherwise(hub, llama):
     assert hub.private["me/model"] and hub.uploaded == {file.name: file.read_bytes() for file in Path("b").iterdir()}
     assert "Pushed to" in hub.cgpo(*export, "--output=c", "--push_to_hub=me/open", "--private=false")
     assert hub.private["me/open"] is False
+
+
+def test_a_revision_is_asked_for_once_and_then_pinned(hub):
+    options = ["--benchmark=arithmetic:2", "--max_new_tokens=2", "--output=out.jsonl"]
+    assert "Accuracy" in hub.cgpo("evaluate", "--model=me/tiny@v2", *options)
+    assert {path.split("/")[4] for path in hub.asked if "/resolve/" in path} == {"v2", COMMIT}

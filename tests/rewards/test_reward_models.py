@@ -132,3 +132,11 @@ def test_a_missing_head_and_foreign_tag_ids_are_refused(fork, llama):
 def test_a_fork_past_the_reward_models_context_is_not_scored(fork, models):
     reward = rewards.StepTagReward(model=models("llama", max_position_embeddings=24), tag=5, good=6, bad=7)
     assert reward.score([fork]) == [None]
+
+
+def test_a_preset_keeps_to_the_length_that_it_was_trained_on(fork, llama, monkeypatch):
+    assert rewards.ASPRML.trained_length == rewards.ASPRMD.trained_length == 8192
+    reward = rewards.StepTagReward(model=llama, tag=5, good=6, bad=7)
+    assert reward.score([fork]) != [None]
+    monkeypatch.setattr(rewards.StepTagReward, "trained_length", 24)
+    assert reward.score([fork]) == [None]
