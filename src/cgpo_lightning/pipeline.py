@@ -46,7 +46,8 @@ def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: s
     """Do all that `cgpo fit` does. `ckpt_path` is a checkpoint, or "last" for the newest one with these options."""
     check_trainer(trainer)
     checkpoint = find_checkpoint(module, data, trainer, ckpt_path, training=True)
-    if checkpoint and _is_finished(Run(Path(str(data.run_dir))), trainer, read_meta(checkpoint)):
+    meta = read_meta(checkpoint) if checkpoint else {}
+    if meta and _is_finished(Run(Path(str(data.run_dir))), trainer, meta):
         run = Run(Path(str(data.run_dir)))
         accuracy.require_same_problems(run, data.validation_problems, regrade=False)
         log.info("This run is already finished, and nothing was changed.\nIts folder: %s", run.folder)
@@ -54,7 +55,8 @@ def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: s
     module.in_pipeline = True
     try:
         ended_early = _train(module, data, trainer, checkpoint)
-        return _deliver(module, data, trainer, checkpoint, ended_early)
+        untrained = meta.get("global_step") == trainer.global_step
+        return _deliver(module, data, trainer, checkpoint if untrained else None, ended_early)
     except BaseException as error:
         if data.trainer:
             data.on_exception(error)  # Lightning calls this only for what happens inside `trainer.fit`
@@ -84,9 +86,7 @@ def _train(module: CGPOModule, data: CGPODataModule, trainer: Trainer, checkpoin
         if data.round.count > 1:
             log.info("Round %d of %d", data.round.number + 1, data.round.count)
             trainer.fit_loop.max_epochs = (data.round.number + 1) * data.round.epochs
-        trainer.fit(
-            module, datamodule=data, ckpt_path=checkpoint
-        )  # this builds the pairs and scores the reference first
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)  # first builds the pairs and scores the reference
         if data.round.is_last or trainer.should_stop:
             timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
             return bool(trainer.should_stop) and all((timer.time_remaining() or 1) > 0 for timer in timers)
@@ -154,9 +154,8 @@ def _restore_best(
         path = Path(monitored.best_model_path) if monitored.best_model_path else None
     elif data.run.step_results():
         path = data.run.best_checkpoints().get(accuracy.most_accurate_step(data.run))
-    if not path and resumed and read_meta(resumed)["global_step"] == module.record["step"]:
-        path = resumed  # no step was left to train, so WeightAveraging never put in the average that this holds
-    if path := module.model.ranks.first(path):
+    # `resumed` is a checkpoint that left no step to train, so WeightAveraging never put in the average that it holds.
+    if path := module.model.ranks.first(path or resumed):
         module.load_state_dict(read_state_dict(path, module), strict=bool(module.strict_loading))
         module.record["step"] = read_meta(path)["cgpo"]["step"]
         log.info("Exporting the weights of step %d.", module.record["step"])

@@ -1,4 +1,5 @@
 import json
+import zlib
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import yaml
 from cgpo_lightning.cli import main
 from cgpo_lightning.commands.parsing import shipped_configs
 from cgpo_lightning.commands.training import Command
+from cgpo_lightning.grading import Grader
 
 
 def names(folder):
@@ -81,14 +83,19 @@ RECIPE = "paper/qwen2-7b-sft"
 def test_every_recipe_and_method_runs_on_rows_in_the_real_layout(llama, reward_models, monkeypatch, configs):
     hub = {"xinlai/Math-Step-DPO-10K": tiny.STEP_DPO, "newfacade/LeetCodeDataset": LEETCODE}
     monkeypatch.setattr("datasets.load_dataset", lambda name, split: hub[name])
+    # A random model is never right, which would leave the methods that grade with nothing to train on.
+    monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [zlib.crc32(text.encode()) % 2 == 0 for text in texts])
+    monkeypatch.setattr("cgpo_lightning.grading.grader.marks_an_answer", lambda _: True)
     config = parse(*configs).config
-    reward = reward_models.get(config.data.reward.class_path.rpartition(".")[2])
+    reward = config.data.reward and reward_models.get(config.data.reward.class_path.rpartition(".")[2])
     options = [
         f"--model.policy={llama}",
-        "--data.max_new_tokens=8",
+        f"--data.max_new_tokens={8 if config.data.reward else 60}",
         *([f"--data.reward.model={reward}"] if reward else []),
     ]
     main(["fit", *(f"--config={name}" for name in configs), *options, "--trainer.enable_checkpointing=false"])
     [run] = Path("runs").iterdir()
-    assert len(tiny.metric(run, "train/loss")) == (8 if "step-dpo" in configs[-1] else 4)
+    assert len(tiny.metric(run, "train/loss")) == {"methods/step-dpo": 8, "methods/paper-rollouts": 2}.get(
+        configs[-1], 4
+    )
     assert json.loads((run / "model/cgpo.json").read_text())["template"] == config.data.template

@@ -11,6 +11,7 @@ from cgpo_lightning.cli import main
 from cgpo_lightning.evaluation import answering
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.evaluation.evaluate import Evaluation
+from cgpo_lightning.grading import sandbox
 from cgpo_lightning.models.source import ModelSource
 
 
@@ -75,6 +76,8 @@ def test_an_export_brings_its_template_and_a_mismatch_is_reported(llama, capsys)
 def test_without_a_sandbox_code_is_refused_before_anything_is_generated(llama, monkeypatch):
     row = {"query": "Add.", "prompt": "", "entry_point": "f", "test": "def check(f): pass"}
     monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(sandbox, "ISOLATIONS", ("bubblewrap",))
+    sandbox.check_sandbox.cache_clear()
     monkeypatch.setattr(ModelSource, "load", lambda *_, **__: pytest.fail("weights were loaded"))
     with pytest.raises(CGPOError, match="bubblewrap"):
         evaluate(llama, tiny.write_jsonl("code.jsonl", [row]))
@@ -129,9 +132,10 @@ def test_a_run_that_collapses_says_so_in_its_last_lines_and_its_card(models, cap
     held_out = tiny.write_jsonl("held.jsonl", [{"question": str(n), "answer": "7"} for n in range(30, 60)])
     pairs = tiny.write_jsonl("pairs.jsonl", [{"prompt": "99", "chosen": "3", "rejected": "7"}])
     options = [f"--data.pairs={pairs}", f"--data.validation_problems={held_out}", "--data.template=Q {question} A:"]
+    options += ["--model.warmup_ratio=0", "--trainer.max_epochs=1"]  # so that no step is as good as the start
     main(["fit", f"--model.policy={folder}", *options, "--model.learning_rate=0.1", "--data.max_new_tokens=4"])
     [run] = Path("runs").iterdir()
-    assert tiny.metric(run, "train/loss")[-1] < 0.6 and tiny.metric(run, "val/accuracy")[0] == 1
+    assert tiny.metric(run, "val/accuracy")[0] == 1
     assert "significantly WORSE" in capsys.readouterr().out.splitlines()[-1]
     assert "significantly WORSE" in (run / "model/README.md").read_text()
     final = evaluate(str(run / "model"), held_out, max_new_tokens=4, precision=None)

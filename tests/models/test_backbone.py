@@ -82,7 +82,8 @@ def test_a_model_that_the_tree_would_get_wrong_takes_the_plain_path(models, caps
 
 
 def test_one_ranks_doubt_puts_all_on_the_plain_path(llama):
-    model = backbone.LanguageModel(ModelSource(llama).load(tiny.FP32), tiny.FP32).choose_path(lambda _: False)
+    others = iter([True, False])  # their weights are finite, and their config rules out the tree
+    model = backbone.LanguageModel(ModelSource(llama).load(tiny.FP32), tiny.FP32).choose_path(lambda _: next(others))
     assert not model.on_tree and logprobs(model, tiny.make_pairs(2)).isfinite().all()
 
 

@@ -115,7 +115,7 @@ def run(llama, data=None, model=None, ckpt_path=None, **trainer):
 def test_defaults_follow_the_recipe_and_what_is_given_stays(llama):
     module, _ = run(llama, {"problems": "arithmetic:160", "rounds": None}, {"warmup_ratio": 0.5})
     options, data = module.options, module.trainer.datamodule
-    assert (options.learning_rate, options.nll_weight, options.warmup_ratio) == (2.25e-4, 1, 0.5)
+    assert (options.learning_rate, options.nll_weight, options.warmup_ratio) == (2.3e-4, 1, 0.5)
     assert (data.round.count, data.round.epochs, data.options.pairs_per_step, data.options.temperature) == (
         2,
         1,
@@ -162,7 +162,7 @@ def test_rounds_resume_from_any_step_and_are_cached(llama, capsys):
     _, result = run(llama, callbacks=[RunCheckpoint(1, keep=99)], **options)
     losses, paths = tiny.metric(result.run.folder, "train/loss"), result.run.saved_checkpoints()
     exported, outcome = tiny.saved_weights(result.run.model), result.outcome
-    for path in [*paths[::3], paths[-1]]:
+    for path in [*paths[:-1:3], paths[-1]]:
         folder = Path(shutil.copytree(result.run.folder, f"copy-{path.stem}"))
         shutil.rmtree(folder / "model")
         _, resumed = run(llama, callbacks=[RunCheckpoint(99)], ckpt_path=folder / "checkpoints" / path.name, **options)
@@ -266,7 +266,7 @@ def by_step(monkeypatch, accuracies):
     measure = measuring.measure
 
     def scripted(responder, problems, limit, ranks, output, *more):
-        share = accuracies[0 if output.stem == "before" else int(output.stem.removeprefix("step-"))]
+        share = accuracies[0 if output.stem in ("before", "after") else int(output.stem.removeprefix("step-"))]
         monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [n < share * 20 for n in range(len(texts))])
         return measure(responder, problems, limit, ranks, output, *more)
 
@@ -307,7 +307,7 @@ def test_a_run_that_ran_out_of_time_is_not_finished(llama, monkeypatch):
     options = by_step(monkeypatch, [0] * 4)
     assert (
         run(llama, max_epochs=3, max_time={"seconds": 0}, callbacks=[RunCheckpoint()], **options)[1].outcome["step"]
-        == 1
+        == 0
     )
     assert run(llama, max_epochs=3, callbacks=[RunCheckpoint()], **options)[1].outcome["step"] == 3
 

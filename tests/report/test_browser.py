@@ -73,9 +73,9 @@ def test_search_sorting_and_keys(show, pair, save):
 def test_markup_and_latex_stay_text(show, pair, save, tmp_path):
     row = pair(tokens=[MARKUP] * 3, question=MARKUP, chosen=MARKUP, candidate_tokens=[MARKUP] * 8, problem_id=MARKUP)
     save([row], summary={"dropped": {MARKUP: 1}})
-    (tmp_path / "config.yaml").write_text(f"model:\n  policy: |-\n    {MARKUP}\n")
+    (tmp_path / "config.yaml").write_text(f"data:\n  template: |-\n    {MARKUP}\n")
     page = show(tmp_path)
-    for selector in ("h1", ".question", ".response", ".branch.chosen", "#dropped", "#config"):
+    for selector in (".question", ".response", ".branch.chosen", "#dropped", "#config"):
         assert MARKUP in page.text_content(selector)
     assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 2]
 

@@ -37,7 +37,7 @@ def test_a_run_shows_its_outcome_first(run, capsys):
 @pytest.mark.parametrize(("worse", "verdict"), [(True, "Accuracy fell"), (False, "No clear change")])
 def test_the_verdict_follows_the_test(run, worse, verdict):
     outcome = json.loads((run / "outcome.json").read_text())
-    outcome["difference"] |= {"low": -0.01, "p_value": 0.2}
+    outcome["difference"] |= {"value": -0.075, "low": -0.13, "high": -0.02} if worse else {"low": -0.01, "p_value": 0.2}
     (run / "outcome.json").write_text(json.dumps(outcome | {"significantly_worse": worse}))
     assert verdict in render(run)
 

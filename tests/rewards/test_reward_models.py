@@ -67,10 +67,10 @@ def test_qwens_prm_equals_the_documented_procedure(fork):
     backbone, tokenizer, expected = AutoModel.from_pretrained(folder), ModelSource(folder).tokenizer, []
     for text in TEXTS:
         steps = "".join(f"{step}<extra_0>" for step in text.split("\n\n"))
-        ids = tokenizer.encode(
-            "<|im_start|>system\nPlease reason step by step, and put your final answer within \\boxed{}.<|im_end|>\n"
-            f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n{steps}<|im_end|>"
-        )
+        system = "Please reason step by step, and put your final answer within \\boxed{}."
+        ids = tokenizer.encode(f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>")
+        ids += tokenizer.encode(f"user\n{QUESTION}", split_special_tokens=True)  # a tag in the question stays text
+        ids += tokenizer.encode(f"<|im_end|>\n<|im_start|>assistant\n{steps}<|im_end|>")
         at_tags = backbone(torch.tensor([ids]))[0][0, torch.tensor(ids) == tokenizer.convert_tokens_to_ids("<extra_0>")]
         expected.append(head(at_tags[-1]).softmax(0)[1].item())
     reward = rewards.QwenMathPRM(model=folder)

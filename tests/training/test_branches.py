@@ -47,7 +47,7 @@ def test_trees_train_as_a_plain_loop_over_their_branches(llama, seed, budget):
 
 def test_a_file_of_trees_keeps_the_pair_columns_and_is_read_back_whole(llama):
     rows = make_trees(0)
-    data = tiny.fit(llama, rows, max_steps=1).trainer.datamodule
+    data = tiny.fit(llama, rows, {"nll_weight": 1}, max_steps=1).trainer.datamodule
     for given, stored in zip(rows, pq.read_table(data.run.pairs).to_pylist(), strict=True):
         assert given.items() <= stored.items()
         labelled = list(zip(given.get("branch_ids", ()), given.get("branch_labels", ()), strict=True))

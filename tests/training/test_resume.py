@@ -43,7 +43,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_the_disk(trainer, *_):
-        if trainer.global_step == 1:
+        if trainer.global_step == 2:
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
 
     options = {"max_steps": 3, "enable_checkpointing": True}
@@ -52,7 +52,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
             tiny.fit(
                 llama,
                 PAIRS,
-                callbacks=[RunCheckpoint(keep=1), LambdaCallback(on_train_batch_start=fill_the_disk)],
+                callbacks=[RunCheckpoint(keep=1), LambdaCallback(on_train_batch_end=fill_the_disk)],
                 **options,
             )
     finally:

@@ -40,7 +40,7 @@ _WITH_WORKING = re.compile(
 _CLOSING_NUMBER = re.compile(rf"(?:= ?|: |[a-zA-Z]{{2}} )\$?(-?{DECIMAL})\.?\Z")
 _PROSE = re.compile(
     r"(?<!\\)\$|[a-zA-Z]: |\\[(\[]|\*\*|"
-    r"(?:^|\s)(?!(?:and|sin|cos|tan|log|mod)\b)(?:[a-zA-Z]{3,}|is|so|as)(?:[\s,:]|$)|[\u4e00-\u9fff]"
+    r"(?:^|\s)(?!(?:and|sin|cos|tan|log|mod)\b)(?:[a-zA-Z]{3,}|is|[sS]o|as)(?:[\s,:]|$)|[\u4e00-\u9fff]"
 )
 
 _GROUP = r"\{(?:[^{}]|\{[^{}]{0,99}\}){0,99}\}"

@@ -80,7 +80,8 @@ def _compare_formulas(gold: str, given: str) -> Comparison:
     if (verdict := same_time_or_ratio(gold, given)) is not None:
         return verdict
     numbers = read_quantity(gold), read_quantity(given)
-    if numbers[0] and not numbers[1] and "=" in given and "," not in given:  # working that ends in the answer
+    is_list = re.search(r",(?!\d{3}\b)", given)
+    if numbers[0] and not numbers[1] and "=" in given and not is_list:  # working that ends in the answer
         return _compare_formulas(gold, given.rpartition("=")[2])
     if numbers[0] and numbers[1]:
         return numbers[0].equals(numbers[1])
