@@ -95,7 +95,6 @@ def test_every_recipe_and_method_runs_on_rows_in_the_real_layout(llama, reward_m
     ]
     main(["fit", *(f"--config={name}" for name in configs), *options, "--trainer.enable_checkpointing=false"])
     [run] = Path("runs").iterdir()
-    assert len(tiny.metric(run, "train/loss")) == {"methods/step-dpo": 8, "methods/paper-rollouts": 2}.get(
-        configs[-1], 4
-    )
+    epochs = 8 if "step-dpo" in configs[-1] else 2 if "paper-rollouts" in configs[-1] else 4
+    assert len(tiny.metric(run, "train/loss")) == epochs
     assert json.loads((run / "model/cgpo.json").read_text())["template"] == config.data.template
