@@ -1,5 +1,6 @@
 """Answers as people and models really word them. The verdicts here are model-labelled."""
 
+import json
 from decimal import Decimal
 from fractions import Fraction
 
@@ -60,6 +61,31 @@ CASES = [
     ("The answer is the Apollo 11.", ["Apollo 11"], ["Apollo 13", "Gemini 11"]),
     ("Answer: yes, it does.", ["Yes"], ["no"]),
     ("The answer is Washington, D.C.", ["washington d.c."], []),
+    ("The answer is 31, not 29.", ["31"], ["29"]),
+    ("The answer is 31 instead of 29.", ["31"], ["29"]),
+    ("The answer is less than 31.", [], ["31"]),
+    ("The answer is 31 when n = 4.", ["31"], ["4"]),
+    ("The answer is 31 cakes with 2 to spare.", ["31"], ["2"]),
+    ("Answer: 31\nThe answer is found by adding 2 to 29.", ["31"], ["29"]),
+    ("The answer is C.\nWrong answer: D", ["C"], ["D"]),
+    ("## Final Answer\nShe saves $31 for the 3 trips.", ["31"], ["3"]),
+    ('{"reason": "2 + 29", "answer": "31"}', ["31"], ["29"]),
+    ("So the rope is 7 metres long.", ["7", "7 m"], ["7 cm", "7 m^2"]),
+    ("The answer is 40 mph.", ["40", "40 miles per hour"], ["40 km/h"]),
+    ("The answer is 9°F.", ["9", "9 degrees Fahrenheit"], ["9°C"]),
+    ("The answer is 5 cents.", ["5"], ["$5"]),
+    ("The answer is $3 Million.", ["3000000", "$3M"], ["3"]),
+    ("The answer is negative 6.", ["-6"], ["6"]),
+    ("The answer is 6 and a half.", ["6.5"], ["6"]),
+    ("The side is sqrt(7).", [r"\sqrt{7}"], ["7"]),
+    ("The answer is 1999-04-07.", ["1999-4-07"], ["1999-07-04", "1988"]),
+    (r"\boxed{x = 1 \text{ or } x = 4}", [], ["4"]),
+    ("The answer is Rome, Milan, or Turin.", [], ["Rome"]),
+    ("No.\n\nThe passage says otherwise.", ["False", "no"], ["True", "yes"]),
+    ("The answer is St. Petersburg.", ["St. Petersburg"], []),
+    ("I would go with D.", ["D"], ["A"]),
+    ("The answer is $2k+2$.", ["2+2k"], ["2002"]),
+    ("D is incorrect.", [], ["D"]),
 ]
 
 
@@ -73,6 +99,18 @@ def test_known_verdicts(grader):
     cases = [(response, gold, gold in right) for response, right, wrong in CASES for gold in (*right, *wrong)]
     verdicts = grader.grade([case[0] for case in cases], [{"answer": case[1]} for case in cases])
     assert [case for case, verdict in zip(cases, verdicts, strict=True) if verdict != case[2]] == []
+
+
+@pytest.mark.parametrize(
+    ("choices", "right", "wrong"),
+    [
+        (["6", "8", "9"], ["So she pays $8.", r"\boxed{8.0}"], ["She has 8 - 3 = 5 left.", r"\boxed{8 + 1}"]),
+        (["iron", "zinc", "tin"], ["It must be zinc."], ["It is not zinc.", "Zinc is softer, so I choose A."]),
+    ],
+)
+def test_a_choice_can_be_named_by_its_text(grader, choices, right, wrong):
+    golds = [{"answer": "B", "choices": json.dumps(choices)}] * len(right + wrong)
+    assert grader.grade(right + wrong, golds) == [True] * len(right) + [False] * len(wrong)
 
 
 def mixed(number, form):

@@ -1,7 +1,9 @@
 """Each layout that people have gives a whole prompt and the right gold."""
 
+import csv
 import json
 import logging
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,6 +45,27 @@ LAYOUTS = {
         METALS,
         "B",
     ),
+    "numbered columns": (
+        {"question": "Which is a metal?", "option_1": "neon", "option_2": "zinc", "option_3": "salt", "answer": "2"},
+        METALS,
+        "B",
+    ),
+    "lettered columns": (
+        {"question": "Which is a metal?", "A": "neon", "B": "zinc", "C": "salt", "answer": "B"},
+        METALS,
+        "B",
+    ),
+    "NumPy's text": (
+        {"question": "Which is a metal?", "choices": "['neon' 'zinc'\n 'salt']", "answer": "zinc"},
+        METALS,
+        "B",
+    ),
+    "a text like a label": (
+        {"question": "Which?", "choices": ["E. coli", "A. niger"], "answer": "A. niger"},
+        "user: Which?\n\nA. E. coli\nB. A. niger",
+        "B",
+    ),
+    "TriviaQA": ({"question": WHEELS, "answer": {"value": "fifteen", "aliases": ["15"]}}, ASKED, "15"),
     "a system column": (
         {"system": "Be brief.", "question": WHEELS, "answer": 15},
         f"system: Be brief.<|end|>\n{ASKED}",
@@ -79,11 +102,13 @@ def prompt(problem, **options):
     return prompter.tokenizer.decode(prompter.encode([prompter.text(problem)])[0])
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
 @pytest.mark.parametrize(("row", "shown", "right"), LAYOUTS.values(), ids=LAYOUTS)
 def test_a_layout_gives_the_whole_prompt_and_the_gold(row, shown, right, suffix):
     tiny.write_jsonl("p.jsonl", [row])
     pq.write_table(pa.Table.from_pylist([row]), "p.parquet")
+    with Path("p.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([row, row.values()])  # nested cells become Python's text, as with pandas
     [problem] = Task().read_sources(f"p.{suffix}")
     assert prompt(problem) == f"<s>{shown}<|end|>\nassistant: "
     wrong = "C" if right == "B" else "16"

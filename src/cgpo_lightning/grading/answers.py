@@ -19,6 +19,7 @@ _MARKER = re.compile(
     # Four hashes are also a Markdown heading, which is no number and is not the last line.
     rf"(?<!#)####(?= ?\$?-?{DECIMAL}[ \t]*+\n|[^\n#]{{1,200}}\Z)"
     r"|\b(?:answers?|(?:correct|right|best) (?:option|choice))(?: (?:is|are|would be)\b\**+:?|\**+ ?:)"
+    r"|\bfinal answer\**+(?= ?\n)"
     r"|答案(?:[是为]:?|:)",
     re.IGNORECASE,
 )
@@ -29,15 +30,18 @@ _REMARK_BEFORE = re.compile(
 )
 _REMARK = re.compile(
     r"(?:indeed |also |therefore )?"
-    r"(?:not|(?:in)?correct|right|wrong|helpful|useful|clear|reasonable|consistent|valid|verified|confirmed)\b",
+    r"(?:not|(?:in)?correct|right|wrong|helpful|useful|clear|reasonable|consistent|valid|verified|confirmed"
+    r"|found|obtained|calculated|derived|based)\b",
     re.I,
 )
-_SENTENCE_END = re.compile(r"(?<![ap]\.m)(?<!^[A-Z])(?<! [A-Z])[.!]\s|(?<=[ap]\.m)\.\s(?=[A-Z])|[。\n]")
+_SENTENCE_END = re.compile(
+    r"(?<![ap]\.m)(?<!^[A-Z])(?<! [A-Z])(?<!\b(?:St|Dr|Mr|Mt))[.!]\s|(?<=[ap]\.m)\.\s(?=[A-Z])|[。\n]"
+)
 _DISPLAYED = re.compile(r"\$\$[^$]+\$\$|\\\[.+?\\\]", re.DOTALL)
 _WITH_WORKING = re.compile(
     rf"(\$?-?{DECIMAL}) \(\$?[0-9.,]{{1,40}}(?: ?(?:[-+*/x=]|\\times) {{0,2}}\$?[0-9.,]{{1,40}}){{1,20}}\)"
 )
-_CLOSING_NUMBER = re.compile(rf"(?:= ?|: |[a-zA-Z]{{2}} )\$?(-?{DECIMAL})\.?\Z")
+_CLOSING_NUMBER = re.compile(rf"(?:= ?|: |[a-zA-Z]{{2}} (?<!not )(?<!than )(?<!of ))\$?(-?{DECIMAL})\.?\Z")
 _PROSE = re.compile(
     r"(?<!\\)\$|[a-zA-Z]: |\\[(\[]|\*\*|"
     r"(?:^|\s)(?!(?:and|sin|cos|tan|log|mod)\b)(?:[a-zA-Z]{3,}|is|[sS]o|as)(?:[\s,:]|$)|[\u4e00-\u9fff]"
@@ -58,7 +62,11 @@ _VALUE = re.compile(
 _CIRCUMSTANCE = re.compile(
     r"\b(?:after|in|over|within|during|per|across|among|from|for|out of|at|on)(?: the| all| each)? \**\Z", re.I
 )
-_REASON = re.compile(r"\b(?:because|since|which|as|given)\b|\(", re.IGNORECASE)
+_REASON = re.compile(r"\b(?:because|since|which|as|given|when)\b|\(", re.IGNORECASE)
+_AFTERTHOUGHT = re.compile(rf"{_REASON.pattern}|\b(?:so|with|if|where)\b", re.IGNORECASE)
+_DENIED = re.compile(r"(?:\bnot|n't|instead of|rather than|(?:^|\bis )(?:less|more|greater) than) \**\Z")
+_OF_OTHERS = re.compile(r"\b(?:wrong|incorrect|other) \Z", re.IGNORECASE)
+_UNIT_AFTER = re.compile(r" (?!in\b)(?:square |cubic )?[a-zA-Z]+(?:\^\{?[23]\}?)?(?:(?:/| per )[a-z]+)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +114,7 @@ def find_answer(text: str) -> Answer:
             _REMARK.match(statement)
             or (_REMARK_BEFORE.search(text[: marker.start()][-40:]) and statement[:2].isalpha())
         )
-        if not is_remark:
+        if not is_remark and not _OF_OTHERS.search(text[: marker.start()][-12:]):
             return Answer(trimmed(rest if statement.endswith(":") else statement), True)
     return Answer(trimmed(text))
 
@@ -127,7 +135,8 @@ def _values(text: str) -> list[re.Match[str]]:
             start = value.start() + 1
             continue
         is_unit = re.fullmatch(r"[a-z]\^\{?[23]\}?", value[0]) or text[: value.start()][-2:].endswith(("^", "^{"))
-        if value.lastgroup or (re.search(r"[\d\\]", value[0]) and not (is_unit and found)):
+        is_value = value.lastgroup or (re.search(r"[\d\\]", value[0]) and not (is_unit and found))
+        if is_value and not _DENIED.search(text[: value.start()][-20:]):
             found.append(value)
         start = value.end()
     return found
@@ -135,7 +144,8 @@ def _values(text: str) -> list[re.Match[str]]:
 
 def _stated(text: str, values: list[re.Match[str]]) -> list[re.Match[str]]:
     """Which of a marked sentence's values is its answer: the bold one, or else the last that is no circumstance."""
-    reason = _REASON.search(text, values[0].end())
+    leads = not text[: values[0].start()].strip("*$ ")
+    reason = (_AFTERTHOUGHT if leads else _REASON).search(text, values[0].end())
     bold = [v for v in values if text.count("**", 0, v.start()) % 2]
     values = bold or [value for value in values if not reason or value.start() < reason.start()]
     values = [value for value in values if not _CIRCUMSTANCE.search(text[: value.start()])] or values
@@ -145,7 +155,11 @@ def _stated(text: str, values: list[re.Match[str]]) -> list[re.Match[str]]:
 
 
 def _content(value: re.Match[str]) -> str:
-    return (value[value.lastgroup] if value.lastgroup else value[0]).strip()
+    """With the unit that follows it, if that is a known one."""
+    text = (value[value.lastgroup] if value.lastgroup else value[0]).strip()
+    unit = _UNIT_AFTER.match(value.string, value.end())
+    measured = unit and read_quantity(text + unit[0])
+    return text + unit[0] if unit and measured and measured.measures else text
 
 
 def last_box(text: str) -> str | None:

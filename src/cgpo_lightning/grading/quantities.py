@@ -9,7 +9,7 @@ from cgpo_lightning.grading.spelling import without_text_commands
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
 DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,9}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60})"
 _QUANTITY = re.compile(
-    rf"""(?P<sign>[-+]?)\s?(?:\\?\$|[€£¥₹])?\s?(?P<inner_sign>-?)
+    rf"""(?P<sign>[-+]?)\s?(?:(?P<dollar>\\?\$)|[€£¥₹])?\s?(?P<inner_sign>-?)
     (?: (?:(?P<whole>\d{{1,30}})(?:\s(?:and\s)?|(?=\\)))?
         (?: (?P<over>\d{{1,30}})\s?/\s?(?P<under>\d{{1,30}})
           | \\frac\{{(?P<top>\d{{1,30}})\}}\{{(?P<bottom>\d{{1,30}})\}} )
@@ -31,7 +31,18 @@ _NO_UNIT = re.compile(
 )
 _MEASURES = """mm|millimet.* cm|centimet.* m|met(?:er|re)s? km|kilomet.* in|inch.* ft|f(?:oo|ee)t mi|miles?
     mg|milligram.* g|grams? kg|kilogram.* lbs?|pounds? ml|millilit.* l|lit(?:er|re)s? s|secs?|seconds? mins?|minutes?
-    h|hrs?|hours? days? weeks? months? years? cents? dollars?|usd""".split()  # noqa: SIM905
+    h|hrs?|hours? days? weeks? months? years? cents? dollars?|usd j|joules? kj|kilojoules?
+    yd|yards? celsius fahrenheit bce? ad|ce""".split()  # noqa: SIM905
+_UNIT_SPELLINGS = {
+    r"(?:\^\{?\\circ\}?|degrees?) ?c(?:elsius)?$": "celsius",
+    r"(?:\^\{?\\circ\}?|degrees?) ?f(?:ahrenheit)?$": "fahrenheit",
+    r" ?\^\{?(\d)\}?": r"^\1",
+    r"(?:square|sq) (\w+)": r"\1^2",
+    r"cubic (\w+)": r"\1^3",
+    r"^mph": "mi/h",
+    r"^km?ph": "km/h",
+    r" per ": "/",
+}.items()
 _COLONS = re.compile(
     r"(\d{1,9}(?:\.\d{1,9})?(?:\s?:\s?\d{1,9}(?:\.\d{1,9})?)+|\d\d?(?=\s?[ap]\.?m))\s?(?:([ap])\.?\s?m\.?)?", re.I
 )
@@ -44,14 +55,27 @@ class Quantity:
 
     def equals(self, other: "Quantity") -> bool:
         """A unit may be left out, and a percentage may be written with or without its sign, or as a share."""
-        if len({self._measure, other._measure} - {None}) > 1:
+        if (
+            self.unit
+            and other.unit
+            and any(own != others for own, others in zip(self.measures, other.measures, strict=False))
+        ):
             return False
         shares = [side.value / (100 if side.unit in ("%", "percent") else 1) for side in (self, other)]
         return _close(self.value, other.value) or _close(*shares)
 
     @property
-    def _measure(self) -> str | None:
-        return next((names for names in _MEASURES if re.fullmatch(names, self.unit)), None) if self.unit else None
+    def measures(self) -> list[tuple[str, str]]:
+        """The unit and its power, then those of what it is divided by. It ends at the first that is not known."""
+        unit, found = self.unit, []
+        for pattern, replacement in _UNIT_SPELLINGS:
+            unit = re.sub(pattern, replacement, unit)
+        for part in unit.split("/") if unit else ():
+            name, _, power = part.strip().partition(" ")[0].partition("^")
+            if not (known := next((names for names in _MEASURES if re.fullmatch(names, name)), None)):
+                break
+            found.append((known, power))
+        return found
 
 
 def read_quantity(text: str) -> Quantity | None:
@@ -73,7 +97,9 @@ def read_quantity(text: str) -> Quantity | None:
         return None
     for word in found["scale"].split():
         value *= SCALES[word]
-    return Quantity(-value if "-" in (found["sign"], found["inner_sign"]) else value, unit)
+    return Quantity(
+        -value if "-" in (found["sign"], found["inner_sign"]) else value, unit or "dollars" * bool(found["dollar"])
+    )
 
 
 def same_time_or_ratio(gold: str, given: str) -> bool | None:

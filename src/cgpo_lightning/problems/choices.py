@@ -10,7 +10,12 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.storage.tables import Row
 
 _LISTS = ("choices", "options", "endings")
-_COLUMN_PATTERNS = ("{}", "option_{}", "choice_{}", "option {}", "op{}")
+_COLUMN_SETS = [(list("abcdefghij"), "abcdefghij")] + [
+    ([f"{word}{gap}{label}" for label in labels], labels)
+    for word in ("option", "choice", "op")
+    for gap in ("_", "", " ")
+    for labels in ("abcdefghij", "0123456789", "123456789")
+]
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,11 @@ class Choices:
         """The answer is a label, a choice's text, or its index from 0. In a typed format, a number is the index."""
         answer = (row.text(column) or "").strip()
         label = re.sub(r"^\(?(\w)(?:[.)](?:\s.*)?)?$", r"\1", answer).upper()
-        if label in self.labels:
-            return ascii_uppercase[self.labels.index(label)]
-        by_index = {int(answer)} & set(range(len(self.texts))) if re.fullmatch(r"\d{1,2}", answer) else set()
         by_text = {n for n, text in enumerate(self.texts) if text.casefold() == answer.casefold()}
+        for labels in (self.labels, list(ascii_uppercase[: len(self.texts)])):
+            if label in labels and not (by_text and len(answer) > 3):  # "E. coli" is a text
+                return ascii_uppercase[labels.index(label)]
+        by_index = {int(answer)} & set(range(len(self.texts))) if re.fullmatch(r"\d{1,2}", answer) else set()
         meant = by_index if by_index and not isinstance(row[column], str) else by_index | by_text
         require(
             len(meant) == 1,
@@ -56,13 +62,16 @@ def read_choices(row: Row) -> Choices | None:
         )
         texts = [Row({column: text}, row.where).text(column) or "" for _, text in labelled]
         return Choices([text.strip() for text in texts], [str(label).upper() for label, _ in labelled], [column])
-    for pattern in _COLUMN_PATTERNS:
-        columns = list(takewhile(row.text, (pattern.format(letter) for letter in "abcdefghij")))
+    for columns, labels in _COLUMN_SETS:
+        if columns[0] not in row:
+            continue
+        present = list(takewhile(row.__contains__, columns))
+        texts = [(row.text(name) or "").strip() for name in present]
+        count = max((n + 1 for n, text in enumerate(texts) if text), default=0)
         # Two or three columns named a, b and c are more often a problem's numbers.
-        if len(columns) >= (4 if pattern == "{}" else 2):
-            return Choices(
-                [str(row.text(name)).strip() for name in columns], list(ascii_uppercase[: len(columns)]), columns
-            )
+        if count >= (4 if columns[0] == "a" and row.get("answer") not in ("A", "B", "C") else 2):
+            require(all(texts[:count]), f"{row.where}: a choice before the last one is empty. Fill it in.")
+            return Choices(texts[:count], list(labels[:count].upper()), present)
     return None
 
 

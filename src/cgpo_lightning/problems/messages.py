@@ -1,6 +1,7 @@
 """Chat messages in OpenAI's and ShareGPT's forms, read into one."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,9 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 def holds_messages(cell: Any) -> bool:
+    """In a CSV file, messages are JSON or Python text."""
+    if isinstance(cell, str) and re.match(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""", cell):
+        return isinstance(Row({"cell": cell}, "").structured("cell"), list)
     return isinstance(cell, list | dict)
 
 

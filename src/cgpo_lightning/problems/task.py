@@ -84,8 +84,7 @@ class Task(Prompting):
             return layout.tests(row)
         if column is None:
             return {}
-        cell = row.nested(column)
-        cell = cell["text"] if isinstance(cell, dict) and "text" in cell else cell  # as SQuAD has it
+        cell, several = _answer_cell(row.nested(column), several=column.endswith(("answers", "aliases")))
         cells = [Row({column: item}, row.where) for item in (cell if isinstance(cell, list) else [cell])]
         answers = list(
             dict.fromkeys(
@@ -94,7 +93,7 @@ class Task(Prompting):
         )
         require(
             not any(isinstance(one[column], dict | list) for one in cells)
-            and (len(answers) < 2 or column.endswith("answers")),
+            and (len(answers) < 2 or (several and not read_choices(row))),
             f"{row.where}: `{column}` holds a {type(cell).__name__} of several values. If any one of them is right, "
             "name the column `answers`. Otherwise write a checker (data.checker, or --checker).",
         )
@@ -178,6 +177,17 @@ class Task(Prompting):
         while messages and messages[-1]["role"] != "user":
             messages.pop()
         return messages
+
+
+def _answer_cell(cell: Any, *, several: bool) -> tuple[Any, bool]:
+    """The answer or answers, and whether any one of a list is right. An interval such as [1, 2] stays text."""
+    value = Row({"cell": cell}, "").structured("cell")
+    if isinstance(value, dict) and "aliases" in value:  # as TriviaQA has it
+        return [value.get("value"), *value["aliases"]], True
+    if isinstance(value, dict) and "text" in value:  # as SQuAD has it
+        return value["text"], several
+    is_list = isinstance(value, list) and (several or all(isinstance(item, str) for item in value))
+    return value if is_list else cell, several
 
 
 def _as_text(row: Row, column: str) -> str:

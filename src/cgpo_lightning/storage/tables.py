@@ -71,7 +71,7 @@ class Row(dict[str, Any]):
         """The cell, with a list or a mapping read from the JSON or Python text in which a CSV holds it."""
         cell = self.get(column)
         if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
-            for parse in (json.loads, ast.literal_eval):
+            for parse in (json.loads, _python_value):
                 with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
                     return parse(cell)
         return cell
@@ -255,3 +255,9 @@ _READERS = {
     ".tsv": _csv_rows,
     ".parquet": _parquet_rows,
 }
+
+
+def _python_value(text: str) -> Any:
+    """NumPy prints an array of strings with no commas, which Python would join into one."""
+    strings = r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s++(?=['"]))?"""
+    return ast.literal_eval(re.sub(strings, lambda found: found[1] + "," * bool(found[2]), text))
