@@ -1,5 +1,6 @@
 """The manual's `bash` and `python` blocks, run page by page with a tiny model in place of the real one."""
 
+import csv
 import glob
 import importlib
 import re
@@ -52,6 +53,16 @@ def test_a_pages_examples_run(page, llama, monkeypatch):
         importlib.invalidate_caches()
         run_shell(code) if language == "bash" else exec(code, {})
     assert [path for path in Path().iterdir() if path.name != "cache"]
+
+
+def test_the_sql_checker_compares_rows():
+    files = dict(re.findall(r"(?ms)^cat > (\S+) <<'END'\n(.*?)^END$", (ROOT / "docs/tasks.md").read_text()))
+    exec(files["sql_task.py"], scope := {})
+    row = next(csv.DictReader(files["sql.csv"].splitlines()))
+    endless = "SELECT count(*) FROM " + ", ".join(f"users AS u{n}" for n in range(40))
+    wrong = ["DROP TABLE users; -- 30", "SELECT name FROM users", "SELECT nonsense", endless]
+    assert scope["check"]("```sql\nselect name from users where age >= 31;\n```", row)
+    assert not any(scope["check"](response, row) for response in wrong)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
