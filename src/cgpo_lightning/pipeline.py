@@ -47,8 +47,7 @@ def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: s
     check_trainer(trainer)
     checkpoint = find_checkpoint(module, data, trainer, ckpt_path, training=True)
     meta = read_meta(checkpoint) if checkpoint else {}
-    if meta and _is_finished(Run(Path(str(data.run_dir))), trainer, meta):
-        run = Run(Path(str(data.run_dir)))
+    if meta and _is_finished(run := Run(Path(str(data.run_dir))), trainer, meta):
         accuracy.require_same_problems(run, data.validation_problems, regrade=False)
         log.info("This run is already finished, and nothing was changed.\nIts folder: %s", run.folder)
         return Result(run, json.loads(run.outcome.read_bytes()) if run.outcome.exists() else None, finished_before=True)
@@ -183,14 +182,14 @@ def find_checkpoint(
             log.info("%s: starting afresh.", missing)
     if path:
         require_intact(path)
-        record, name = read_meta(path)["cgpo"], module.source.name
+        meta = read_meta(path)
+        record, name = meta["cgpo"], module.source.name
         # A hub model may have had commits since, so the run's own is taken.
         if name == record["policy"] and not module.source.requested:
             pinned = ModelSource(name, revision=record["revision"], trust_remote_code=module.source.trust_remote_code)
             module.source = data.source = pinned
         vars(data).pop("inputs", None)
         require_same_options(record["options"], training_options(trainer, module, data), path, training=training)
-        meta = read_meta(path)
         epochs = meta["loops"]["fit_loop"]["epoch_progress"]["total"]["ready"]
         require(
             not training

@@ -22,6 +22,14 @@ from cgpo_lightning.grading import Grader, can_be_right
 from cgpo_lightning.rewards import LogitsReward
 from cgpo_lightning.training import accuracy as measuring
 
+READY_MADE = {
+    "pairs": tiny.make_pairs(4),
+    "problems": None,
+    "rounds": 1,
+    "validation_problems": "arithmetic:20",
+    "max_new_tokens": 3,
+}
+
 
 def is_right(text):
     return bool(text) and zlib.crc32(text.encode()) % 2 == 0
@@ -218,13 +226,7 @@ def scripted_run(llama, monkeypatch, accuracies, **trainer):
 
     monkeypatch.setattr(measuring, "measure", scripted)
     watch = LambdaCallback(on_train_batch_end=lambda _, module, *__: steps.append(tiny.weights(module)))
-    data = {
-        "pairs": tiny.make_pairs(4),
-        "problems": None,
-        "rounds": 1,
-        "validation_problems": "arithmetic:20",
-        "max_new_tokens": 3,
-    }
+    data = READY_MADE
     callbacks = [watch, *trainer.pop("callbacks", ())]
     return steps, run(
         llama, data, {"learning_rate": 1e-3, "warmup_ratio": 0}, max_epochs=3, callbacks=callbacks, **trainer
@@ -271,13 +273,7 @@ def by_step(monkeypatch, accuracies):
         return measure(responder, problems, limit, ranks, output, *more)
 
     monkeypatch.setattr(measuring, "measure", scripted)
-    data = {
-        "pairs": tiny.make_pairs(4),
-        "problems": None,
-        "rounds": 1,
-        "validation_problems": "arithmetic:20",
-        "max_new_tokens": 3,
-    }
+    data = READY_MADE
     return {
         "data": data,
         "model": {"learning_rate": 1e-3, "warmup_ratio": 0, "schedule": "constant"},

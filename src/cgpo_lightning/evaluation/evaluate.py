@@ -25,7 +25,7 @@ from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.cache import cache_root, digest, entry
 from cgpo_lightning.storage.shards import Stage
-from cgpo_lightning.storage.tables import Row, write_jsonl
+from cgpo_lightning.storage.tables import Row, without_columns, write_jsonl
 
 
 @dataclass(kw_only=True)
@@ -152,7 +152,5 @@ class Evaluation(Task):
                     | answer
                     | settings
                 )
-                own = {
-                    name: cell for name, cell in problem.row.items() if name.strip().lower() not in (*added, "correct")
-                }
+                own = without_columns(problem.row, *added, "correct")
                 yield Response(Row(own | added, problem.where), answer["response"], problem.gold)

@@ -14,7 +14,7 @@ from cgpo_lightning.grading.code import is_code, validate_tests
 from cgpo_lightning.problems.checker import Checker
 from cgpo_lightning.problems.task import Task
 from cgpo_lightning.storage.atomic import check_output
-from cgpo_lightning.storage.tables import Row, read_rows, write_jsonl
+from cgpo_lightning.storage.tables import Row, read_rows, without_columns, write_jsonl
 
 BATCH_ROWS = 256
 BATCH_CHARACTERS = 2**28  # one LiveCodeBench row can hold many megabytes of tests
@@ -88,11 +88,7 @@ def _read(source: str, response_column: str, task: Task) -> Iterator[Response]:
             continue
         require(row[column], f"{row.where}: `{column}` is an empty list. Give it a response, or delete the row.")
         for sample, response in enumerate(row[column]):  # the results have a row for each
-            own = {
-                name: cell
-                for name, cell in row.original.items()
-                if name.strip().lower() not in (column, "sample", "problem_id")
-            }
+            own = without_columns(row.original, column, "sample", "problem_id")
             one = Row(own | {column: response, "sample": sample, "problem_id": row_id(row, position)}, row.where)
             yield Response(one, one.text(column) or "", gold)
 
@@ -111,18 +107,11 @@ def _validate(responses: Iterator[Response]) -> tuple[int, int]:
 
 def _graded_rows(responses: Iterator[Response], grader: Grader, bar: tqdm) -> Iterator[dict[str, Any]]:
     for batch in _batches(responses):
-        verdicts = grader.grade([response.text for response in batch], [response.gold for response in batch])
-        for index, (response, correct) in enumerate(zip(batch, verdicts, strict=True)):
-            added = (
-                grading_columns(response.gold)
-                | {"correct": correct}
-                | ({"timed_out": True} if index in grader.timed_out else {})
-            )
-            yield {
-                name: cell
-                for name, cell in response.row.original.items()
-                if name.strip().lower() not in {*added, "timed_out"}
-            } | added
+        golds = [response.gold for response in batch]
+        verdicts = grader.grade([response.text for response in batch], golds)
+        for index, (response, added) in enumerate(zip(batch, grading_columns(golds, verdicts), strict=True)):
+            added |= {"timed_out": True} if index in grader.timed_out else {}
+            yield without_columns(response.row.original, *added, "timed_out") | added
         bar.update(len(batch))
 
 

@@ -1,9 +1,11 @@
 """Read a results file: rows of responses, each with its verdict."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.statistics import accuracy
@@ -32,9 +34,10 @@ class Results:
     """The ids of each problem's gold answers, where the file has them."""
 
 
-def grading_columns(gold: Gold) -> dict[str, str]:
-    """The columns of a results file that name the grader, and what it graded against."""
-    return {"grader": grader_name(gold), "gold_id": _gold_id(gold)}
+def grading_columns(golds: Sequence[Gold], verdicts: Sequence[bool]) -> list[dict[str, Any]]:
+    """For each row of a results file: the grader, which all rows share, what it graded against, and its verdict."""
+    grader = grader_name(golds[0]) if golds else ""
+    return [{"grader": grader, "gold_id": _gold_id(g), "correct": v} for g, v in zip(golds, verdicts, strict=True)]
 
 
 def _gold_id(gold: Gold) -> str:

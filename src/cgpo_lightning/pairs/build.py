@@ -25,6 +25,7 @@ from cgpo_lightning.sampling.interface import Decoding
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import cache_root, digest, entry
 from cgpo_lightning.storage.shards import Advance, Stage
+from cgpo_lightning.storage.tables import without_columns
 
 
 def ids_digest(sequences: Iterable[Any]) -> str:
@@ -108,11 +109,7 @@ class Build:
         responses = (ids for table in self.samples.tables(["ids"]) for ids in table[0].to_pylist())
         for prompt, ids in zip(self.prompts, responses, strict=True):
             problem, text = prompt.problem, self.responder.continuation_text(prompt.ids, ids)
-            cells = {
-                name: cell
-                for name, cell in problem.row.items()
-                if name.strip().lower() not in ("response", "response_ids")
-            }
+            cells = without_columns(problem.row, "response", "response_ids")
             yield cells | {"problem_id": problem.id, "response": text, "response_ids": ids}
 
     def stage(self, name: str, key: Any, rows: int) -> Stage:

@@ -6,6 +6,7 @@ from typing import Any
 
 from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.storage.cache import digest
+from cgpo_lightning.storage.tables import without_columns
 
 Checker = Callable[[str, dict[str, Any]], bool]
 """Takes a response and its problem's whole row, and says whether the response is right."""
@@ -24,8 +25,7 @@ class CheckedRow(dict[str, str]):
     """The gold of a problem that a checker grades. As a mapping it holds a hash of the row, for keys."""
 
     def __init__(self, checker: Checker, row: dict[str, Any], where: str) -> None:
-        own = {name: cell for name, cell in row.items() if name.strip().lower() not in RESULT_COLUMNS.split()}
-        super().__init__(row=digest(own))
+        super().__init__(row=digest(without_columns(row, *RESULT_COLUMNS.split())))
         self.checker, self.row, self.where = checker, row, where
 
     def accepts(self, response: str) -> bool:

@@ -123,6 +123,11 @@ def read_rows(source: str | Path) -> Iterator[Row]:
         raise CGPOError(f"{source} cannot be read ({first_line(error)}). Check the file, or save it again.") from None
 
 
+def without_columns(cells: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """A row as the user gave it, less these columns in any letter case."""
+    return {name: cell for name, cell in cells.items() if name.strip().lower() not in names}
+
+
 def plain_value(value: Any, option: str) -> Any:
     """As JSON would hold it, since a checkpoint and a model card can hold nothing else."""
 

@@ -44,18 +44,17 @@ def measure(
     ):
         answering = Answering(max_new_tokens=max_new_tokens)
         answers = answering(responder, questions, bar.update)
+    golds = [problem.gold for problem in share]
     with Grader() as grader:
-        verdicts = grader.grade([answer["response"] for answer in answers], [problem.gold for problem in share])
+        graded = grading_columns(golds, grader.grade([answer["response"] for answer in answers], golds))
     tokens = sum(ranks.gather(responder.usage["tokens"]))
-    shares = ranks.gather([answer | {"correct": correct} for answer, correct in zip(answers, verdicts, strict=True)])
+    shares = ranks.gather([answer | columns for answer, columns in zip(answers, graded, strict=True)])
     outcomes: dict[str, list[bool]] = {}
     rows, settings = [], answering.settings(responder)
     for index, problem in enumerate(problems):
         answer = shares[index % ranks.size][index // ranks.size]
         outcomes.setdefault(problem.id, []).append(answer["correct"])
-        rows.append(
-            {"question": problem.question, "answer": problem.answer} | settings | grading_columns(problem.gold) | answer
-        )
+        rows.append({"question": problem.question, "answer": problem.answer} | settings | answer)
     if output and ranks.rank == 0:
         write_jsonl(output, rows)
     return {"val/accuracy": accuracy(outcomes).value, "val/response_tokens": tokens / len(problems)}
@@ -71,23 +70,25 @@ def require_same_problems(run: Run, problems: Sequence[Problem], *, regrade: boo
             f"The content of data.validation_problems changed since {path} was written. Restore it, or start anew.",
         )
         if regrade and rows[0].get("grader") != grader_name(problems[0].gold):
+            golds = [problem.gold for problem in problems]
             with Grader() as grader:
-                verdicts = grader.grade([row["response"] for row in rows], [problem.gold for problem in problems])
-            anew = (
-                grading_columns(p.gold) | {"problem_id": p.id, "correct": v}
-                for p, v in zip(problems, verdicts, strict=True)
-            )
-            write_jsonl(path, ({**row, **columns} for row, columns in zip(rows, anew, strict=True)))
+                graded = grading_columns(golds, grader.grade([row["response"] for row in rows], golds))
+            anew = zip(rows, graded, problems, strict=True)
+            write_jsonl(path, ({**row, **columns, "problem_id": problem.id} for row, columns, problem in anew))
 
 
 def most_accurate_step(run: Run) -> int:
     """Of the steps that were validated. On a tie, the latest."""
-    return max((accuracy(read_outcomes(path)).value, step) for step, path in run.step_results().items())[1]
+    return max((score, step) for step, score in _step_scores(run).items())[1]
 
 
 def is_most_accurate(run: Run, step: int) -> bool:
-    scores = {number: accuracy(read_outcomes(path)).value for number, path in run.step_results().items()}
+    scores = _step_scores(run)
     return scores.get(step) == max(scores.values())
+
+
+def _step_scores(run: Run) -> dict[int, float]:
+    return {step: accuracy(read_outcomes(path)).value for step, path in run.step_results().items()}
 
 
 def conclude(run: Run, final: Path, step: int, *, chosen_by_accuracy: bool = False) -> dict[str, Any]:
