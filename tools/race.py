@@ -66,11 +66,16 @@ class Race:
         return self.results()[key]
 
     def python(self, *arguments):
+        """Return the job's processor seconds. With one thread, that is its wall time on a quiet machine."""
         tools = str(Path(__file__).absolute().parent)
         paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), tools]))
         with (self.folder / "log.txt").open("a") as log:
             environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
-            subprocess.run([sys.executable, *map(str, arguments)], env=environment, stdout=log, stderr=log, check=True)
+            job = subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, stdout=log, stderr=log)
+        _, job.returncode, usage = os.wait4(job.pid, 0)
+        if job.returncode:
+            raise subprocess.CalledProcessError(job.returncode, job.args)
+        return usage.ru_utime + usage.ru_stime
 
     def train(self, name, side, problems, model=SMALL, rate=None, seed=0, limit=RESPONSE_TOKENS, budget=BUDGET):
         """The trained model's folder, and what it cost. Only a side's first rate finds its samples uncached."""
@@ -80,18 +85,19 @@ class Race:
         )
         cost, options = root / "cost.json", SIDES[side].options
         if not cost.exists():
-            cold, start = not cache.exists(), time.monotonic()
+            cold = not cache.exists()
             if side.startswith("TRL"):
                 values = [model, problems, limit, rate, seed, budget, str(root), str(cache)]
-                self.python("-m", "race_peers", *options, json.dumps(values))
+                seconds = self.python("-m", "race_peers", *options, json.dumps(values))
                 tokens = json.loads((root / "tokens.json").read_text())
             else:
                 fit = [f"--model.policy={model}", f"--data.problems={problems}", f"--data.max_new_tokens={limit}"]
                 fit += [f"--seed_everything={seed}", f"--data.cache_dir={cache}", f"--trainer.default_root_dir={root}"]
                 fit += [f"--model.learning_rate={rate}"] * bool(rate) + ["--trainer.enable_checkpointing=false"]
-                self.python("-m", "cgpo_lightning", "fit", *options, *fit, "--trainer.enable_progress_bar=false")
+                fit += ["--trainer.enable_progress_bar=false"]
+                seconds = self.python("-m", "cgpo_lightning", "fit", *options, *fit)
                 tokens = generated_tokens(max(root.glob("*/model")).parent)
-            cost.write_text(json.dumps({"tokens": tokens, "seconds": round(time.monotonic() - start), "cold": cold}))
+            cost.write_text(json.dumps({"tokens": tokens, "seconds": round(seconds), "cold": cold}))
         return max(root.glob("*/model")), json.loads(cost.read_text())
 
     def score(self, model, benchmark, limit=RESPONSE_TOKENS):
