@@ -6,46 +6,48 @@ import types
 import torch
 
 from cgpo_lightning.models import attention, backbone
-from cgpo_lightning.sampling import kv_cache
+from cgpo_lightning.sampling import flash_cache
 
 _real_call = attention.torch_flash
 
 
 def varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, causal, window=(-1, -1), softcap=0.0, seqused_k=None):
     assert cu_q.dtype == cu_k.dtype == torch.int32 and len(cu_q) == len(cu_k) and cu_q[-1] == len(q)
-    outputs = []
+    outputs, totals = [], []
     for i in range(len(cu_q) - 1):
         end = cu_k[i + 1] if seqused_k is None else cu_k[i] + seqused_k[i]
         queries = q[cu_q[i] : cu_q[i + 1]]
         keys, values = (x[cu_k[i] : end].repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-        assert len(queries) <= max_q and len(keys) <= max_k
+        assert len(queries) <= max_q and 0 < len(keys) == end - cu_k[i] <= max_k
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
         scores = (scores / softcap).tanh() * softcap if softcap else scores
         age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))  # lower right
         hidden = (causal & (age < 0)) | ((window[0] >= 0) & (age > window[0]))
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
-    return torch.cat(outputs)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        totals.append(scores.float().logsumexp(-1))
+    return torch.cat(outputs), torch.cat(totals, 1)
 
 
 def _torch_flash(*arguments, causal, **options):
     def meta(x):
         return x.detach().to("meta") if isinstance(x, torch.Tensor) else x
 
-    shape = _real_call(*map(meta, arguments), causal=causal, **{k: meta(v) for k, v in options.items()}).shape
+    real = _real_call(*map(meta, arguments), causal=causal, **{k: meta(v) for k, v in options.items()})
     window = options.pop("window_size_left", -1), options.pop("window_size_right", -1)
     out = varlen(*arguments, causal=causal, window=window, **options)
-    assert out.shape == shape  # and the real operator's schema accepts the call
+    assert [x.shape for x in out] == [x.shape for x in real]  # and the real operator's schema accepts the call
     return out
 
 
 def _flash_attn(*arguments, softmax_scale, causal, window_size, softcap):
-    return varlen(*arguments, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap)
+    return varlen(*arguments, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap)[0]
 
 
 def install(monkeypatch, kernel):
     monkeypatch.setattr(backbone, "choose_kernel", lambda *_: kernel)
     monkeypatch.setattr(attention, "torch_flash", _torch_flash)
-    monkeypatch.setattr(kv_cache, "torch_flash", _torch_flash)
+    monkeypatch.setattr(flash_cache, "torch_flash", _torch_flash)
     module = types.ModuleType("flash_attn")
     module.__spec__, module.flash_attn_varlen_func = types.SimpleNamespace(origin=None), _flash_attn
     monkeypatch.setitem(sys.modules, "flash_attn", module)

@@ -15,7 +15,6 @@ import pytest
 import tiny
 
 from cgpo_lightning.cli import main
-from cgpo_lightning.grading import Grader
 from cgpo_lightning.models.source import ModelSource
 
 ROOT = Path(__file__).parents[1]
@@ -47,7 +46,7 @@ def test_a_pages_examples_run(page, llama, monkeypatch):
         ModelSource, "__init__", lambda self, name, **k: create(self, llama if "SmolLM2" in name else name, **k)
     )
     # A random model is never right, which would leave rollouts with nothing to prefer.
-    monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [zlib.crc32(text.encode()) % 2 == 0 for text in texts])
+    tiny.replace_grader(monkeypatch, lambda texts: [zlib.crc32(text.encode()) % 2 == 0 for text in texts])
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for language, code in blocks(page):
         importlib.invalidate_caches()

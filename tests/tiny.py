@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
@@ -18,6 +19,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from cgpo_lightning import CGPODataModule, CGPOModule
+from cgpo_lightning.grading import Grader, Verdicts
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.source import ModelSource, Placement
 
@@ -276,3 +278,18 @@ def save_qwen_prm(folder, with_head=True):
     weights = {name: weight.clone() for name, weight in saved_weights(folder).items()}
     save_file(weights | (head.state_dict(prefix="score.") if with_head else {}), Path(folder) / "model.safetensors")
     return str(Path(folder).absolute()), head
+
+
+def replace_grader(monkeypatch, verdicts):
+    """`verdicts` takes the texts of one call, and stands in for all grading."""
+    monkeypatch.setattr(Grader, "submit", lambda self, texts, _: Verdicts(verdicts(texts), [], self))
+
+
+def assert_same_rows(actual, expected):
+    """Probabilities may differ in their last digits, which depend on what else was in the batch."""
+    assert len(actual) == len(expected)
+    for row, other in zip(actual, expected, strict=True):
+        assert row.keys() == other.keys()
+        for name, value in other.items():
+            inexact = name.endswith(("confidences", "probabilities", "rewards", "threshold"))
+            assert row[name] == (pytest.approx(value, rel=1e-3) if inexact else value), name

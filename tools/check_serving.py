@@ -5,16 +5,13 @@ converts the export to GGUF and compares llama.cpp's prompt and first greedy tok
 """
 
 import argparse
-import json
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
+import llama_server
 import numpy as np
 
 CHATS = [
@@ -41,43 +38,6 @@ def observe(model, output):
     np.savez(output, version=transformers.__version__, **seen)
 
 
-@contextmanager
-def llama_server(program, gguf):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def ask(path, body=None):
-        request = Request(f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode())
-        return json.load(build_opener(ProxyHandler({})).open(request, timeout=120))
-
-    command = [
-        program,
-        "-m",
-        gguf,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--jinja",
-        "-t",
-        "1",
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(60):
-                time.sleep(1)
-                with suppress(OSError):
-                    if ask("health"):
-                        break
-            yield ask
-        finally:
-            server.terminate()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="an export's folder")
@@ -93,7 +53,8 @@ def main():
         subprocess.run(
             [options.python, options.converter, options.model, "--outtype", "f32", "--outfile", gguf], check=True
         )
-        with llama_server(options.server, gguf) as ask:
+        with llama_server.running(options.server, gguf, "--jinja", "-t", 1, "-ctk", "f32", "-ctv", "f32") as url:
+            ask = partial(llama_server.ask, url)
             for n, chat in enumerate(CHATS):
                 ids, gap = ours[f"ids{n}"].tolist(), np.abs(ours[f"logits{n}"] - other[f"logits{n}"]).max()
                 verdicts[f"chat {n}: transformers {other['version']} gives the same {len(ids)} ids"] = (

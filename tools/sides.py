@@ -162,7 +162,9 @@ def decode_bandwidth(model, device, rows, **_):
     responder, marks, prompt, length = make_responder(model, device), [], 100, 128
     sampler, config = responder.sampler, responder.source.config
     requests = [Request(range(10 + row, 10 + row + prompt), length, row) for row in range(rows)]
-    sampler.sample(requests, FORCED, lambda _: marks.append(peers.now(device)))
+    run = sampler.stepper.run
+    sampler.stepper.run = lambda *arguments: (run(*arguments), marks.append(peers.now(device)))[0]
+    sampler.sample(requests, FORCED)
     cache = rows * (prompt + length / 2) * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     unread = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
     read = cache + 2 * (sum(weight.numel() for weight in responder.model.parameters()) - unread)

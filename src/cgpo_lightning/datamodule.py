@@ -18,7 +18,7 @@ from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.grading import require_gradable
 from cgpo_lightning.log import log
-from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization, fastest_dtype
+from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, fastest_dtype
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import Summary, kept_pairs, write_pairs
 from cgpo_lightning.pairs.options import DataOptions
@@ -29,6 +29,7 @@ from cgpo_lightning.pairs.verified import VerifiedBuild
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.task import Task
 from cgpo_lightning.run import Round, Run, new_run_name
+from cgpo_lightning.sampling.remote import RemoteResponder
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import atomic, check_output, lock_file, produce_once, require_writable
 from cgpo_lightning.storage.cache import cache_root
@@ -87,18 +88,15 @@ class CGPODataModule(LightningDataModule):
         return data_inputs(self)
 
     def responder(
-        self, placement: Placement, source: ModelSource | None = None, quantization: Quantization | None = None
+        self, placement: Placement, source: ModelSource | None = None, *, building: bool = False
     ) -> Responder:
         """The policy, or with `source` another model that is prompted as it is."""
-        options = self.options
-        return Responder(
-            source or self.source,
-            self.task,
-            placement,
-            slots=options.decode_slots,
-            max_length=options.max_length,
-            quantization=quantization,
-        )
+        options, arguments = self.options, (source or self.source, self.task, placement)
+        settings: dict[str, Any] = {"slots": options.decode_slots, "max_length": options.max_length}
+        if building and options.server:
+            cache = cache_root(options.cache_dir)
+            return RemoteResponder(options.server, cache, *arguments, **settings, quantization=options.quantization)
+        return Responder(*arguments, **settings, quantization=options.quantization if building else None)
 
     def build(
         self,
@@ -129,7 +127,7 @@ class CGPODataModule(LightningDataModule):
     def _pairs(self, placement: Placement, ranks: Ranks) -> tuple[Build, Iterator[pa.Table]]:
         ranks.require_shared(cache_root(self.options.cache_dir), "data.cache_dir")
         held_out = {key for problem in self.validation_problems for key in (problem.id, problem.loose_id)}
-        responder = self.responder(placement, self._sampled_from, self.options.quantization)
+        responder = self.responder(placement, self._sampled_from, building=True)
         job = ranks.first(uuid.uuid4().hex)
         recipe = VerifiedBuild if self.options.verified else PaperBuild
         build = recipe(

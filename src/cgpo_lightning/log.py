@@ -14,3 +14,7 @@ log = logging.getLogger("cgpo_lightning")
 log.addHandler(_AboveBars())
 log.setLevel(logging.INFO)
 log.propagate = False
+
+
+def progress(name: str, total: int, *, initial: int = 0, shown: bool = True) -> tqdm:
+    return tqdm(desc=name, total=total, initial=initial, disable=not shown, mininterval=1)

@@ -9,7 +9,6 @@ import yaml
 from cgpo_lightning.cli import main
 from cgpo_lightning.commands.parsing import shipped_configs
 from cgpo_lightning.commands.training import Command
-from cgpo_lightning.grading import Grader
 
 
 def names(folder):
@@ -84,7 +83,7 @@ def test_every_recipe_and_method_runs_on_rows_in_the_real_layout(llama, reward_m
     hub = {"xinlai/Math-Step-DPO-10K": tiny.STEP_DPO, "newfacade/LeetCodeDataset": LEETCODE}
     monkeypatch.setattr("datasets.load_dataset", lambda name, split: hub[name])
     # A random model is never right, which would leave the methods that grade with nothing to train on.
-    monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [zlib.crc32(text.encode()) % 2 == 0 for text in texts])
+    tiny.replace_grader(monkeypatch, lambda texts: [zlib.crc32(text.encode()) % 2 == 0 for text in texts])
     monkeypatch.setattr("cgpo_lightning.grading.grader.marks_an_answer", lambda _: True)
     config = parse(*configs).config
     reward = config.data.reward and reward_models.get(config.data.reward.class_path.rpartition(".")[2])

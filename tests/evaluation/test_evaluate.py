@@ -8,11 +8,11 @@ import torch
 
 from cgpo_lightning import CGPOError
 from cgpo_lightning.cli import main
-from cgpo_lightning.evaluation import answering
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.evaluation.evaluate import Evaluation
 from cgpo_lightning.grading import sandbox
 from cgpo_lightning.models.source import ModelSource
+from cgpo_lightning.storage.shards import Stage
 
 
 def evaluate(folder, benchmark, **options):
@@ -38,20 +38,20 @@ def test_results_keep_the_rows_and_hold_generates_greedy_output(llama, capsys):
 
 
 def test_a_stopped_evaluation_goes_on_from_its_last_shard(llama, monkeypatch):
-    answer, calls = answering.Answering.__call__, []
+    write, calls = Stage.write, []
 
-    def stop_once(self, responder, questions, advance):
-        calls.append(len(questions))
+    def stop_once(self, span, table):
+        calls.append(span.start)
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return answer(self, responder, questions, advance)
+        write(self, span, table)
 
     expected = evaluate(llama, "arithmetic:3", reasoning=True, cache_dir="other")
-    monkeypatch.setattr(answering.Answering, "__call__", stop_once)
+    monkeypatch.setattr(Stage, "write", stop_once)
     with pytest.raises(KeyboardInterrupt):
         evaluate(llama, "arithmetic:3", reasoning=True, shard_size=5)
     assert evaluate(llama, "arithmetic:3", reasoning=True, shard_size=5) == expected
-    assert calls == [5, 5, 5, 2] and [row["sample"] for row in expected] == [0, 1, 2, 3] * 3
+    assert sorted([calls[0], *calls[2:]]) == [0, 5, 10] and [row["sample"] for row in expected] == [0, 1, 2, 3] * 3
     assert len({row["response"] for row in expected[:4]}) > 1
 
 

@@ -63,7 +63,7 @@ def test_pairs_obey_the_method_when_recomputed_with_a_plain_forward_pass(models,
             ):
                 counters = torch.tensor([seed]), torch.tensor([len(branch) - 1])
                 last = logits(pair["prefix_ids"] + branch)[-1:]
-                token, confidence, _ = draw(last, *counters, Decoding(stop_ids=frozenset(), temperature=0.7))
+                token, confidence = draw(last, *counters, Decoding(stop_ids=frozenset(), temperature=0.7))
                 if confidence < summary.threshold:
                     break
                 branch.append(token.item())
@@ -227,4 +227,6 @@ def test_killed_concurrent_and_multi_rank_builds_all_end_with_the_same_pairs(lla
     tiny.finish(start_build(llama, "ranks.jsonl", "--trainer.devices=2", SLEEP="0.5"))
     processes, shards = calls()
     assert (len(set(processes)), len(shards)) == (2, 6)
-    assert len({Path(f"{name}.jsonl").read_text() for name in ("resumed", "a", "b", "ranks")}) == 1
+    assert Path("a.jsonl").read_text() == Path("b.jsonl").read_text()
+    for name in ("resumed", "ranks"):
+        tiny.assert_same_rows(tiny.read_jsonl(f"{name}.jsonl"), tiny.read_jsonl("a.jsonl"))

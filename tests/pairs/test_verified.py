@@ -18,7 +18,7 @@ import cgpo_lightning
 from cgpo_lightning import CGPODataModule, CGPOError, CGPOModule, RunCheckpoint, method
 from cgpo_lightning.cli import main
 from cgpo_lightning.evaluation.statistics import accuracy, best_by_cross_validation
-from cgpo_lightning.grading import Grader, can_be_right
+from cgpo_lightning.grading import can_be_right
 from cgpo_lightning.rewards import LogitsReward
 from cgpo_lightning.training import accuracy as measuring
 
@@ -37,7 +37,7 @@ def is_right(text):
 
 @pytest.fixture(autouse=True)
 def a_random_model_is_sometimes_right(monkeypatch):
-    monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: list(map(is_right, texts)))
+    tiny.replace_grader(monkeypatch, lambda texts: list(map(is_right, texts)))
 
 
 @torch.no_grad()
@@ -221,7 +221,7 @@ def scripted_run(llama, monkeypatch, accuracies, **trainer):
 
     def scripted(*arguments):
         share = next(scores)
-        monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [n < share * 20 for n in range(len(texts))])
+        tiny.replace_grader(monkeypatch, lambda texts: [n < share * 20 for n in range(len(texts))])
         return measure(*arguments)
 
     monkeypatch.setattr(measuring, "measure", scripted)
@@ -269,7 +269,7 @@ def by_step(monkeypatch, accuracies):
 
     def scripted(responder, problems, limit, ranks, output, *more):
         share = accuracies[0 if output.stem in ("before", "after") else int(output.stem.removeprefix("step-"))]
-        monkeypatch.setattr(Grader, "grade", lambda _, texts, golds: [n < share * 20 for n in range(len(texts))])
+        tiny.replace_grader(monkeypatch, lambda texts: [n < share * 20 for n in range(len(texts))])
         return measure(responder, problems, limit, ranks, output, *more)
 
     monkeypatch.setattr(measuring, "measure", scripted)
@@ -310,7 +310,7 @@ def test_a_run_that_ran_out_of_time_is_not_finished(llama, monkeypatch):
 
 def test_a_round_without_pairs_ends_the_run_with_an_export_and_the_data_serves_another_run(llama, monkeypatch, capsys):
     collapse = LambdaCallback(
-        on_train_end=lambda *_: monkeypatch.setattr(Grader, "grade", lambda _, texts, __: [False] * len(texts))
+        on_train_end=lambda *_: tiny.replace_grader(monkeypatch, lambda texts: [False] * len(texts))
     )
     module, result = run(
         llama, callbacks=[collapse], data={"pairs_per_step": 1}, model={"learning_rate": np.float64(1e-3)}

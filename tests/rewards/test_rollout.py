@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import tiny
 
@@ -30,11 +32,12 @@ def test_a_score_is_the_share_of_rollouts_that_reach_the_answer(llama):
     responder = Responder(ModelSource(llama), None, tiny.FP32)
     two, three = responder.tokenizer.convert_tokens_to_ids(["2", "3"])
 
-    def sample(requests, *_):
+    def stream(keyed, _):
+        keys, requests = zip(*keyed, strict=True)
         assert len({request.seed for request in requests}) == len(requests) == 8  # none for the EOS
-        return [Completion([two if n % 4 else three, tiny.EOS], [], "eos") for n in range(len(requests))]
+        return [(key, Completion([two if n % 4 else three, tiny.EOS], [], "eos")) for n, key in enumerate(keys)]
 
-    responder.sample = sample
+    responder.sampler = SimpleNamespace(stream=stream, slots=1)
     reward = RolloutReward(rollouts=4)
     forks = [make_fork(responder, {"answer": "412"}, "The answer is 4", ["1", "5", "</s>"])]
     forks.append(make_fork(responder, {"answer": "4"}, "The answer is 4", ["1", ".", "</s>"], tokens_left=0))
@@ -47,7 +50,7 @@ def test_a_forks_rollouts_share_one_prefill(llama):
     fork = make_fork(responder, {"answer": "1"}, " the sum is then", "1234")
     responder.model.hf.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
     RolloutReward().score([fork])
-    assert sizes[0] == len(fork.prompt_ids + fork.response_ids) and max(sizes[1:]) == 2
+    assert 0 <= sizes[0] - len(fork.prompt_ids + fork.response_ids) < 8 and max(sizes[1:]) == 2
 
 
 def test_a_problem_without_an_answer_is_refused_by_row():

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from itertools import cycle
+
 import flash_stand_in
 import numpy as np
 import pytest
@@ -5,13 +8,16 @@ import tiny
 import torch
 from scipy.stats import chisquare
 
+from cgpo_lightning import CGPOError
 from cgpo_lightning.models.attention import FLASH_ATTN, TORCH_FLASH
 from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.sampling import decode
+from cgpo_lightning.sampling import decode, stepper
 from cgpo_lightning.sampling.draw import draw, top_tokens
 from cgpo_lightning.sampling.generate import GenerateLoop
 from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.sampling.kv_cache import KVCache
 from cgpo_lightning.sampling.responder import make_sampler
+from cgpo_lightning.sampling.scheduler import Scheduler
 
 STOPS = frozenset(tiny.STOP_IDS[:4])
 DECODING = Decoding(stop_ids=STOPS, temperature=0.7, top_tokens=8)
@@ -50,16 +56,81 @@ def test_a_sequence_depends_on_its_seed_and_not_on_the_batch_or_the_back_end(lla
     assert_same(GenerateLoop(LanguageModel(tiny.plain_model(llama), tiny.FP32), 4).sample(requests, DECODING), expected)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_the_cuda_loop_with_padded_rows_and_rare_checks_gives_the_same_tokens(models, monkeypatch, kind):
-    requests = make_requests()
-    expected = make_sampler(tiny.fast_model(models(kind))).sample(requests, DECODING)
-    flash_stand_in.install(monkeypatch, TORCH_FLASH)
-    sizes = set()
-    monkeypatch.setattr(decode, "Graphed", lambda step: lambda rows: (sizes.add(len(rows)), step(rows)))
-    sampler = make_sampler(tiny.fast_model(models(kind)), 5)
+class NoGraphs:
+    """Stands in for CUDA graphs, and notes the shapes that would each need one."""
+
+    def __init__(self):
+        self.shapes = set()
+
+    def call(self, _, function, *inputs):
+        self.shapes.add(tuple(map(len, inputs)))
+        return function(*inputs)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2_moe"])
+@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize(("page_size", "pages"), [(1, 160), (5, 32), (16, None), (256, 2)])
+def test_any_page_size_with_or_without_pauses_gives_the_plain_paths_tokens(
+    models, monkeypatch, kind, flash, page_size, pages
+):
+    requests = make_requests(8)
+    requests += [Request(requests[3].prompt_ids, 30, seed) for seed in range(3)]
+    decoding = replace(DECODING, stop_ids=frozenset([tiny.EOS]))
+    expected = GenerateLoop(LanguageModel(tiny.plain_model(models(kind)), tiny.FP32)).sample(requests, decoding)
+    if flash:
+        flash_stand_in.install(monkeypatch, TORCH_FLASH)
+        monkeypatch.setattr(stepper, "Graphs", NoGraphs)
+    leave, paused = Scheduler.leave, []
+    monkeypatch.setattr(Scheduler, "leave", lambda self, row: (paused.append(row in self._waiting), leave(self, row)))
+    options = {"page_size": page_size, "pages": pages, "graphs": flash, "steps_per_check": 3 if flash else 1}
+    sampler = decode.DecodeLoop(tiny.fast_model(models(kind)), 5, **options)
+    assert_same(sampler.sample(requests, decoding), expected)
+    assert any(paused) == (page_size < 16)
+    assert sampler.table.available == sampler.table.capacity
+    assert not flash or all(size % 8 == 0 for shape in sampler.stepper.graphs.shapes for size in shape)
+
+
+def test_continuations_start_from_the_pages_of_their_sample_and_a_limit_reserves_nothing(llama):
+    model, sizes = tiny.fast_model(llama), []
+    sampler, prompt = decode.DecodeLoop(model, page_size=8), list(range(50, 150))
+    [sample] = sampler.sample([Request(prompt, 20, seed=0)], replace(DECODING, stop_ids=frozenset()))
+    model.hf.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    requests = [Request([*prompt, *sample.ids[:10], token], 400, seed=token) for token in range(60, 92)]
+    decoding = Decoding(stop_ids=frozenset(range(tiny.VOCABULARY)), temperature=1)
+    completions = sampler.sample(requests, decoding)
+    assert sizes == [32] and sampler.table.touched == 15 + 32
+    alone = [decode.DecodeLoop(model).sample([request], decoding)[0].confidences[0] for request in requests[:3]]
+    assert [completion.confidences[0] for completion in completions[:3]] == pytest.approx(alone, rel=1e-3)
+
+
+def test_requests_are_read_only_as_there_is_room_and_an_interrupted_call_leaves_no_wrong_page(llama):
+    sampler, requests = decode.DecodeLoop(tiny.fast_model(llama), 3, page_size=4), make_requests()
+    expected, endless = decode.DecodeLoop(sampler.model).sample(requests, DECODING), enumerate(cycle(requests))
+    assert next(sampler.stream(endless, DECODING))[0] == 0 and next(endless)[0] == 3
+
+    def failing():
+        yield 0, requests[5]
+        raise KeyboardInterrupt  # its pages are recorded by now, but hold nothing yet
+
+    with pytest.raises(KeyboardInterrupt):
+        next(sampler.stream(failing(), DECODING))
     assert_same(sampler.sample(requests, DECODING), expected)
-    assert sizes == {8} and sampler.steps_per_check > 1
+
+
+def test_a_sequence_that_cannot_fit_is_refused_with_the_remedy(llama):
+    sampler = decode.DecodeLoop(tiny.fast_model(llama), page_size=4, pages=3)
+    with pytest.raises(CGPOError, match=r"one sequence of 13 tokens.*Lower max_new_tokens"):
+        sampler.sample([Request([5, 6], 30, seed=0)], Decoding(stop_ids=frozenset(), temperature=1))
+
+
+def test_a_store_that_grows_keeps_its_content(llama, monkeypatch):
+    model, requests = tiny.fast_model(llama), make_requests()
+    expected = make_sampler(model).sample(requests, DECODING)
+    monkeypatch.setattr(KVCache, "_zeros", lambda self, like, *shape: like.new_zeros(self.pages, *shape))  # as on a GPU
+    sampler = decode.DecodeLoop(model, 4, page_size=1)
+    sampler.sample(requests[:1], DECODING)
+    assert_same(sampler.sample(requests, DECODING), expected)
+    assert 64 < sampler.cache.pages <= 2 * sampler.table.touched
 
 
 def test_a_soft_capped_model_on_flash_attn_samples_through_generate_and_still_scores_on_the_tree(models, monkeypatch):
@@ -105,7 +176,7 @@ def test_a_finished_row_holds_no_one_up(llama):
 def test_token_frequencies_fit_the_softmax(vary, top_p):
     logits, count = torch.randn(45, generator=torch.Generator().manual_seed(0)), 60_000
     counters = (torch.arange(count), torch.zeros(count, dtype=torch.int64))[:: 1 if vary == "seeds" else -1]
-    tokens, confidences, _ = draw(
+    tokens, confidences = draw(
         logits.repeat(count, 1), *counters, Decoding(stop_ids=STOPS, temperature=0.7, top_p=top_p)
     )
     probabilities = (logits / 0.7).double().softmax(-1)

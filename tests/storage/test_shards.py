@@ -25,6 +25,21 @@ def test_a_stage_goes_on_after_its_last_whole_shard():
     assert pa.concat_tables(stage.tables())["n"].to_pylist() == list(range(7))
 
 
+def test_rows_of_later_shards_may_finish_first_and_a_failure_frees_the_locks():
+    stage = Stage(Path("stage-a"), rows=7, shard_size=3)
+
+    def backwards(spans, fail_at=None):
+        for index in reversed([index for span in spans for index in span]):
+            if index == fail_at:
+                raise KeyboardInterrupt
+            yield index, {"n": index}
+
+    with pytest.raises(KeyboardInterrupt):
+        stage.stream(lambda spans: backwards(spans, fail_at=1), pa.Table.from_pylist)
+    assert stage.stream(backwards, pa.Table.from_pylist) == 3
+    assert pa.concat_tables(stage.tables())["n"].to_pylist() == list(range(7))
+
+
 def test_a_failed_write_leaves_the_old_content_and_no_litter():
     path = Path("out/file")
     with atomic(path) as draft:

@@ -51,7 +51,7 @@ def _evaluate_on_every_gpu(evaluation: Any) -> None:
 
     disable_progress_bar()
     tune_process()
-    if torch.cuda.device_count() < 2 or evaluation.spread:
+    if torch.cuda.device_count() < 2 or evaluation.spread or evaluation.server:
         evaluation.run()
         return
     from cgpo_lightning.commands.training import launched

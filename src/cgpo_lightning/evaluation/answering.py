@@ -1,16 +1,15 @@
 """A policy's responses to problems, as the rows of a results file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.sampling.interface import Decoding, Request, usage_of
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
-from cgpo_lightning.storage.shards import Advance
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,25 +34,28 @@ class Answering:
     def settings(self, responder: Responder) -> dict[str, Any]:
         """The columns of a results file that say how its responses were made."""
         sampling = asdict(self) | {"seed": self.seed if self.temperature else None}
-        precision = {
-            "precision": str(responder.placement.dtype).removeprefix("torch."),
-            "quantization": responder.quantization,
-        }
+        precision = {"precision": responder.precision, "quantization": responder.quantization}
         prompting = {name: value for name, value in vars(responder.prompter.prompting).items() if name != "template"}
         return {"template": responder.prompter.name, "settings": sampling | precision | prompting}
 
     def __call__(
-        self, responder: Responder, questions: Sequence[Question], advance: Advance = int
-    ) -> list[dict[str, Any]]:
-        """A prompt that fills the context gets an empty response, which counts as cut off and as wrong."""
-        rows = [{"problem_id": q.problem_id, "sample": q.sample, "response": "", "cut_off": True} for q in questions]
-        requests = {
-            i: Request(q.prompt_ids, limit, derive_seed(self.seed, q.problem_id, q.sample, "answer"))
-            for i, q in enumerate(questions)
-            if (limit := responder.response_limit(len(q.prompt_ids), self.max_new_tokens)) > 0
-        }
-        decoding = Decoding(stop_ids=responder.stop_ids, temperature=self.temperature, top_p=self.top_p)
-        for i, completion in zip(requests, responder.sample(list(requests.values()), decoding, advance), strict=True):
-            text = responder.response_text(questions[i].prompt_ids, completion.ids)
-            rows[i] |= {"response": text, "cut_off": completion.finish == "length"}
-        return rows
+        self, responder: Responder, questions: Iterable[tuple[int, Question]]
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each question's index and row, as they finish.
+
+        A prompt that fills the context gets an empty response, which counts as cut off and as wrong.
+        """
+
+        def request(question: Question) -> Request | None:
+            limit = responder.response_limit(len(question.prompt_ids), self.max_new_tokens)
+            seed = derive_seed(self.seed, question.problem_id, question.sample, "answer")
+            return Request(question.prompt_ids, limit, seed) if limit > 0 else None
+
+        decoding = Decoding(
+            stop_ids=responder.stop_ids, temperature=self.temperature, top_p=self.top_p, confidences=False
+        )
+        for (index, question), [done] in responder.stream((((i, q), [request(q)]) for i, q in questions), decoding):
+            responder.usage.update(usage_of([done]))
+            text = responder.response_text(question.prompt_ids, done.ids) if done else ""
+            row = {"problem_id": question.problem_id, "sample": question.sample, "response": text}
+            yield index, row | {"cut_off": not done or done.finish == "length"}

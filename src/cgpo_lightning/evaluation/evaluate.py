@@ -21,6 +21,8 @@ from cgpo_lightning.pairs.build import ids_digest
 from cgpo_lightning.pairs.options import DEFAULT_NEW_TOKENS
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.task import Task
+from cgpo_lightning.sampling.client import check_url
+from cgpo_lightning.sampling.remote import WeightlessResponder
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.cache import cache_root, digest, entry
@@ -60,8 +62,12 @@ class Evaluation(Task):
     """Load the model in 8 or 4 bits."""
     spread: bool = False
     """Divide a model that is too large for one GPU over all of them. By default each GPU takes a share of problems."""
+    server: str | None = None
+    """The URL of a vLLM, SGLang or llama.cpp server that holds the model. No weights are then needed here."""
+    server_model: str | None = None
+    """The model's name on that server, if it differs."""
     decode_slots: int | None = None
-    """Sequences decoded at once. By default, what fits the memory."""
+    """The most sequences decoded at once, or the most requests in flight to a server."""
     shard_size: int = 1024
     """Responses in a shard: the unit that GPUs divide, and the most that a stopped run loses."""
     cache_dir: str | None = None
@@ -70,6 +76,11 @@ class Evaluation(Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.grade or not self.checker, "checker has no effect with grade=false. Give it to `grade` instead.")
+        require(self.server or not self.server_model, "server_model has no effect without server. Set both.")
+        if self.server is not None:
+            check_url(self.server, "server")
+            for name in ("precision", "quantization", "spread"):
+                require(not getattr(self, name), f"{name} has no effect with server. Set it on the server instead.")
         defaults = (4, 0.6, 0.95, 32768) if self.reasoning else (1, 0.0, 1.0, DEFAULT_NEW_TOKENS)
         given = (self.samples, self.temperature, self.top_p, self.max_new_tokens)
         samples, temperature, top_p, length = (d if g is None else g for g, d in zip(given, defaults, strict=True))
@@ -88,10 +99,9 @@ class Evaluation(Task):
         key = responder.identity(cache), ids_digest(q.prompt_ids for q in questions), names, asdict(self._answering)
         size = min(self.shard_size, -(-len(questions) // world_size))  # so that a small set uses every device
         stage = Stage(entry(cache, "responses", key, size), len(questions), size)
-        stage.run(
-            lambda span, advance: pa.Table.from_pylist(
-                self._answering(responder, questions[span.start : span.stop], advance)
-            ),
+        stage.stream(
+            lambda spans: self._answering(responder, ((i, questions[i]) for span in spans for i in span)),
+            pa.Table.from_pylist,
             rank=rank,
             world_size=world_size,
         )
@@ -118,6 +128,11 @@ class Evaluation(Task):
         precision = self.precision or ("fp32" if recipe and source.config.dtype == torch.float32 else None)
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, None: fastest_dtype(device)}[precision]
         placement = Placement(device, dtype, self.spread)
+        if self.server:
+            cache, name = cache_root(self.cache_dir), self.server_model
+            return WeightlessResponder(
+                self.server, cache, source, self, placement, slots=self.decode_slots, served_name=name
+            )
         return Responder(source, self, placement, slots=self.decode_slots, quantization=self.quantization)
 
     def _problems(self, responder: Responder, *, quietly: bool = False) -> Iterator[Problem]:

@@ -3,6 +3,7 @@
 from cgpo_lightning.grading.grader import (
     Gold,
     Grader,
+    Verdicts,
     can_be_right,
     check_gradable,
     grader_identity,
@@ -14,6 +15,7 @@ from cgpo_lightning.grading.grader import (
 __all__ = [
     "Gold",
     "Grader",
+    "Verdicts",
     "can_be_right",
     "check_gradable",
     "grader_identity",

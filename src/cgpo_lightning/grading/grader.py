@@ -4,8 +4,9 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
@@ -95,15 +96,45 @@ def _built_in_identity() -> str:
     return digest([path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))])
 
 
+@dataclass
+class Verdicts:
+    """Verdicts of which some are still being worked out in other processes."""
+
+    known: list[bool | None]
+    pending: list[tuple[list[int], Future[bool | None]]]
+    """Each check, with the responses that pass if it does."""
+    grader: "Grader"
+
+    def done(self) -> bool:
+        return all(future.done() for _, future in self.pending)
+
+    def result(self) -> list[bool]:
+        for indices, future in self.pending:
+            for index in indices:
+                self.known[index] = self.known[index] or future.result()
+        self.grader.timed_out = {index for index, verdict in enumerate(self.known) if verdict is None}
+        self.grader.timeouts += len(self.grader.timed_out)
+        return list(map(bool, self.known))
+
+
 class Grader:
     """Grades responses in parallel. Helper processes start when first needed, and stay until `close`."""
 
     def __init__(self) -> None:
-        self._symbolic, self._timeouts = SymbolicChecker(), 0
+        self._symbolic, self.timeouts = SymbolicChecker(), 0
         self.timed_out: set[int] = set()
         """The responses of the last call that ran out of time, and so count as wrong."""
 
+    @cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        """Its threads only wait for processes, which do the work."""
+        return ThreadPoolExecutor(min(_usable_cores(), MAX_PARALLEL))
+
     def grade(self, responses: Sequence[str], golds: Sequence[Gold]) -> list[bool]:
+        return self.submit(responses, golds).result()
+
+    def submit(self, responses: Sequence[str], golds: Sequence[Gold]) -> Verdicts:
+        """Start grading. A user's checker runs at once, in the caller's thread, since it may be bound to that."""
         verdicts: list[bool | None] = [False] * len(responses)
         comparisons: dict[tuple[str, str], list[int]] = {}  # rollouts repeat their answers, so each is checked once
         programs: dict[int, str] = {}
@@ -123,24 +154,17 @@ class Grader:
                     comparisons.setdefault(verdict, []).append(index)
                 verdicts[index] = verdicts[index] or verdict is True
 
-        # The threads only wait for processes, which do the work.
-        with ThreadPoolExecutor(min(_usable_cores(), MAX_PARALLEL)) as pool:
-            equal = pool.map(lambda pair: self._symbolic.equal(*pair), comparisons)
-            for indices, same in zip(comparisons.values(), equal, strict=True):
-                for index in indices:
-                    verdicts[index] = verdicts[index] or same
-            passed = pool.map(lambda index: passes_tests(programs[index], golds[index]), programs)
-            for index, passes in zip(programs, passed, strict=True):
-                verdicts[index] = passes
-        self.timed_out = {index for index, verdict in enumerate(verdicts) if verdict is None}
-        self._timeouts += len(self.timed_out)
-        return list(map(bool, verdicts))
+        pending = [(indices, self._pool.submit(self._symbolic.equal, *pair)) for pair, indices in comparisons.items()]
+        pending += [([i], self._pool.submit(passes_tests, text, golds[i])) for i, text in programs.items()]
+        return Verdicts(verdicts, pending, self)
 
     def close(self) -> None:
+        if pool := vars(self).pop("_pool", None):
+            pool.shutdown(cancel_futures=True)
         self._symbolic.close()
-        if self._timeouts:
-            log.info("Ran out of time in grading, and counted as wrong: %s.", f"{self._timeouts:,}")
-        self._timeouts = 0
+        if self.timeouts:
+            log.info("Ran out of time in grading, and counted as wrong: %s.", f"{self.timeouts:,}")
+        self.timeouts = 0
 
     def __enter__(self) -> Self:
         return self

@@ -72,12 +72,16 @@ class FlashTree:
             return flash_attn_varlen_func(
                 *arguments, softmax_scale=layer.scale, causal=True, window_size=(left, right), softcap=layer.softcap
             )
-        return torch_flash(*arguments, causal=True, scale=layer.scale, window_size_left=left, window_size_right=right)
+        windows = {"window_size_left": left, "window_size_right": right}
+        return torch_flash(*arguments, causal=True, scale=layer.scale, **windows)[0]
 
 
-def torch_flash(*arguments: Any, causal: bool, **options: Any) -> Tensor:
-    """The operator behind `varlen_attn`, which itself may pick cuDNN and so lose grouped heads and windows."""
-    return torch.ops.aten._flash_attention_forward(*arguments, 0.0, causal, False, **options)[0]
+def torch_flash(*arguments: Any, causal: bool, **options: Any) -> tuple[Tensor, Tensor]:
+    """The output, and the (heads, queries) log-sum-exps of the scores.
+
+    This is the operator behind `varlen_attn`, which itself may pick cuDNN and so lose grouped heads and windows.
+    """
+    return torch.ops.aten._flash_attention_forward(*arguments, 0.0, causal, False, **options)[:2]
 
 
 def _attend(

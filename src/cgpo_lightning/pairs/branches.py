@@ -1,63 +1,41 @@
 """The third stage: the best and the worst candidate are each continued, which makes the pair."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import pyarrow as pa
-
-from cgpo_lightning.pairs.schema import DRAFT_SCHEMA, SIDES
+from cgpo_lightning.pairs.schema import SIDES
 from cgpo_lightning.rewards import Fork
-from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.rewards.playing import Trial, continue_forks
+from cgpo_lightning.sampling.interface import Decoding, usage_of
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
-from cgpo_lightning.storage.shards import Advance
 
 
 def grow_branches(
-    forks: Sequence[Fork], rows: list[dict[str, Any]], threshold: float, *, full: bool, advance: Advance
-) -> pa.Table:
-    """Complete `rows`, which hold each fork's response, rewards and `choice` of two candidates.
+    responder: Responder, forks: Iterable[tuple[int, Fork, dict[str, Any]]], decoding: Decoding, *, full: bool
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Complete each fork's row, which holds its response, its rewards, the threshold and a `choice` of two candidates.
 
     With `full`, whole responses are the branches.
     """
-    responder, requests = forks[0].responder, {}
-    for index, (fork, row) in enumerate(zip(forks, rows, strict=True)):
-        if not row["choice"]:
-            row["dropped"] = "with equal rewards" if row["candidate_rewards"] else "too long for the reward to score"
+
+    def trials(fork: Fork, choice: Sequence[int] | None) -> list[Trial]:
+        return [
+            (place, derive_seed(fork.seed, "branch", side)) for side, place in zip(SIDES, choice or (), strict=False)
+        ]
+
+    planned = (((index, row), fork, trials(fork, row["choice"])) for index, fork, row in forks)
+    for (index, row), fork, branches in continue_forks(responder, planned, decoding):
+        if not branches:
+            cause = "with equal rewards" if row["candidate_rewards"] else "too long for the reward to score"
+            yield index, row | {"dropped": cause}
             continue
-        for side, place in zip(SIDES, row["choice"], strict=True):
-            token = fork.candidate_ids[place]
-            row[f"{side}_candidate"], row[f"{side}_ids"] = place, [token]
-            row[f"{side}_confidences"] = [fork.candidate_probabilities[place]]
-            if fork.tokens_left > 0 and token not in responder.stop_ids:
-                start = [*fork.prompt_ids, *fork.response_ids, token]
-                requests[index, side] = Request(
-                    start, fork.tokens_left, derive_seed(fork.seed, "branch", side), len(fork.response_ids) + 1
-                )
-
-    decoding = Decoding(
-        stop_ids=responder.stop_ids, temperature=forks[0].temperature, threshold=0 if full else threshold
-    )
-    finished = 0
-
-    def count(branches: int) -> None:
-        nonlocal finished
-        advance((finished + branches) // 2 - finished // 2)
-        finished += branches
-
-    for (index, side), completion in zip(
-        requests, responder.sample([*requests.values()], decoding, count), strict=True
-    ):
-        rows[index][f"{side}_ids"] += completion.ids
-        rows[index][f"{side}_confidences"] += completion.confidences
-    advance(len(rows) - finished // 2)
-
-    for fork, row in zip(forks, rows, strict=True):
-        if "dropped" not in row:
-            row["prefix_ids"] = fork.prompt_ids if full else fork.prompt_ids + fork.response_ids
-            row |= {f"{side}_ids": fork.response_ids + row[f"{side}_ids"] for side in SIDES if full}
-            row |= fork_columns(fork, row["response_ids"]) | pair_text(row, responder) | {"threshold": threshold}
-    return pa.Table.from_pylist(rows, DRAFT_SCHEMA)
+        row["prefix_ids"] = fork.prompt_ids if full else fork.prompt_ids + fork.response_ids
+        for side, place, branch in zip(SIDES, row["choice"], branches, strict=True):
+            row[f"{side}_ids"] = fork.response_ids + branch.ids if full else branch.ids
+            row[f"{side}_candidate"], row[f"{side}_confidences"] = place, branch.confidences
+        row |= fork_columns(fork, row["response_ids"]) | pair_text(row, responder)
+        yield index, row | {"usage": usage_of(branches)}
 
 
 def pair_text(row: dict[str, Any], responder: Responder) -> dict[str, str]:

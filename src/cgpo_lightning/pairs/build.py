@@ -16,7 +16,7 @@ from cgpo_lightning.grading import grader_identity
 from cgpo_lightning.pairs.files import Summary
 from cgpo_lightning.pairs.options import DataOptions
 from cgpo_lightning.pairs.prompts import Prompt, read_prompts
-from cgpo_lightning.pairs.samples import sample_responses
+from cgpo_lightning.pairs.samples import SAMPLES_SCHEMA, sample_responses
 from cgpo_lightning.pairs.threshold import stage_threshold
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.rewards.interface import is_built_in
@@ -24,7 +24,7 @@ from cgpo_lightning.run import Round
 from cgpo_lightning.sampling.interface import Decoding
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import cache_root, digest, entry
-from cgpo_lightning.storage.shards import Advance, Stage
+from cgpo_lightning.storage.shards import Advance, Rows, Stage
 from cgpo_lightning.storage.tables import without_columns
 
 
@@ -97,11 +97,10 @@ class Build:
             digest([prompt.seed(self.seed) for prompt in prompts]),
             (options.temperature, options.max_new_tokens, stored),
         )
-        return self.run(
+        return self.stream(
             self.stage("samples", key, len(prompts)),
-            lambda span, advance: sample_responses(
-                prompts[span.start : span.stop], responder, decoding, options.max_new_tokens, self.seed, advance
-            ),
+            lambda spans: sample_responses(prompts, spans, responder, decoding, options.max_new_tokens, self.seed),
+            SAMPLES_SCHEMA,
         )
 
     def sample_rows(self) -> Iterator[dict[str, Any]]:
@@ -122,8 +121,20 @@ class Build:
             self.responder.usage.clear()
             return compute(span, advance).replace_schema_metadata({"usage": json.dumps(self.responder.usage)})
 
+        return self._count(stage, stage.run(counted, rank=self.rank, world_size=self.world_size))
+
+    def stream(self, stage: Stage, compute: Rows, schema: pa.Schema) -> Stage:
+        """For a stage that generates. Each row is a dict, which says under `usage` what was generated for it."""
+
+        def tabulate(rows: list[dict[str, Any]]) -> pa.Table:
+            usage = sum((row.get("usage", Counter()) for row in rows), Counter[str]())
+            return pa.Table.from_pylist(rows, schema.with_metadata({"usage": json.dumps(usage)}))
+
+        return self._count(stage, stage.stream(compute, tabulate, rank=self.rank, world_size=self.world_size))
+
+    def _count(self, stage: Stage, computed: int) -> Stage:
         summary, usage = self.summary, Counter[str]()
-        summary.computed[stage.name] = stage.run(counted, rank=self.rank, world_size=self.world_size)
+        summary.computed[stage.name] = computed
         for span in stage.spans:
             usage.update(json.loads((stage.read(span, []).schema.metadata or {}).get(b"usage", "{}")))
         summary.generated_tokens = (summary.generated_tokens or 0) + usage["tokens"]

@@ -1,6 +1,6 @@
 """Where responses are forked, and the candidate tokens there."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,9 +11,9 @@ import torch
 from cgpo_lightning import method
 from cgpo_lightning.errors import require
 from cgpo_lightning.pairs.build import Build
-from cgpo_lightning.pairs.samples import teacher_force
 from cgpo_lightning.rewards import Fork
 from cgpo_lightning.sampling.draw import softmax, top_tokens
+from cgpo_lightning.sampling.forcing import teacher_force
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.shards import Advance, Stage
@@ -89,11 +89,16 @@ class Forks:
             )
         return forks
 
+    def each(self, spans: Iterable[range], count: int) -> Iterator[tuple[int, Fork, dict[str, Any]]]:
+        """Each fork's index, the fork, and the columns that describe its whole response."""
+        for span in spans:
+            yield from zip(span, self.read(span, count), self._responses(span), strict=True)
+
     def samples(self, span: range, columns: list[str]) -> pa.Table:
         """The row of the samples stage that each fork is in."""
         return self.build.samples.take([self.places[index].response for index in span], columns)
 
-    def responses(self, span: range) -> list[dict[str, Any]]:
+    def _responses(self, span: range) -> list[dict[str, Any]]:
         """The columns of a pairs file that describe each fork's whole response."""
         table = self.samples(span, ["ids", "confidences"]).rename_columns(["response_ids", "confidences"])
         return table.append_column(

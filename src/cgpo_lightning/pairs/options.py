@@ -11,6 +11,7 @@ from cgpo_lightning.models.source import Quantization
 from cgpo_lightning.problems.checker import checker_name
 from cgpo_lightning.problems.task import Task
 from cgpo_lightning.rewards import Reward
+from cgpo_lightning.sampling.client import check_url
 from cgpo_lightning.storage.tables import InMemory, plain_value
 
 MAX_SAMPLES_PER_PROBLEM = 4096
@@ -68,7 +69,9 @@ class DataOptions(Task):
     shard_size: int = 1024
     """Responses in a shard: the unit that ranks divide, and the most that a killed build loses."""
     decode_slots: int | None = None
-    """Sequences decoded at once. By default, what fits the memory."""
+    """The most sequences decoded at once, or the most requests in flight to a server."""
+    server: str | None = None
+    """The URL of a vLLM, SGLang or llama.cpp server that holds the policy, to generate there and not here."""
     quantization: Quantization | None = None
     """Load the policy in 8 or 4 bits for building."""
     spread: bool = False
@@ -110,6 +113,9 @@ class DataOptions(Task):
             self.rounds in (None, 1) or not (self.pairs or self.samples),
             f"data.rounds={self.rounds} samples anew in each round, so it cannot take data.pairs or data.samples.",
         )
+        if self.server is not None:
+            check_url(self.server, "data.server")
+            require(not self.pairs, "data.server has no effect on data.pairs, which need no sampling. Unset one.")
         require(0 < self.temperature < math.inf, f"data.temperature={self.temperature} must be above 0, such as 0.7.")
         for name, example in (("stop_quantile", 0.02), ("validation_fraction", 0.1)):
             value = getattr(self, name)

@@ -1,7 +1,7 @@
 """The paper's recipe: a reward scores the candidates at each fork, and the best and the worst are continued."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -14,13 +14,15 @@ from cgpo_lightning.pairs.branches import grow_branches
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import require_pairs
 from cgpo_lightning.pairs.forks import Forks
-from cgpo_lightning.pairs.schema import SIDES
-from cgpo_lightning.rewards import Fork, Reward, RolloutReward
+from cgpo_lightning.pairs.schema import DRAFT_SCHEMA, SIDES
+from cgpo_lightning.rewards import Fork, LogitsReward, Reward, RolloutReward
+from cgpo_lightning.sampling.interface import Decoding
 from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.fingerprint import Unidentifiable
 from cgpo_lightning.storage.shards import Advance, Stage
 
 _FORKS_PER_CALL = 256
+_REWARDS = pa.schema({"rewards": pa.list_(pa.float64())})
 
 
 class PaperBuild(Build):
@@ -59,23 +61,36 @@ class PaperBuild(Build):
             self.summary.count_solved(shares.values())
         choices, full = [values and method.best_and_worst(values) for values in scores], self.options.branches == "full"
 
-        def grow(span: range, advance: Advance) -> pa.Table:
-            added = ({"candidate_rewards": scores[i], "choice": choices[i]} for i in span)
-            rows = [row | more for row, more in zip(forks.responses(span), added, strict=True)]
-            return grow_branches(forks.read(span, self.options.candidates), rows, threshold, full=full, advance=advance)
+        decoding = Decoding(
+            stop_ids=self.responder.stop_ids, temperature=self.options.temperature, threshold=0 if full else threshold
+        )
+
+        def grow(spans: Iterable[range]) -> Iterator[tuple[int, dict[str, Any]]]:
+            rows = (
+                (i, fork, response | {"candidate_rewards": scores[i], "choice": choices[i], "threshold": threshold})
+                for i, fork, response in forks.each(spans, self.options.candidates)
+            )
+            return grow_branches(self.responder, rows, decoding, full=full)
 
         key = rewards.folder.name, threshold, full
         stage = self.stage("branches", (*key, digest(choices)), rewards.rows)
         _adopt_version_1(self.stage("branches", key, rewards.rows), stage, choices)
-        return self.run(stage, grow).tables()
+        return self.stream(stage, grow, DRAFT_SCHEMA).tables()
 
     def _rewards(self, forks: Forks) -> Stage:
         reward, count = self.reward, self.options.candidates
         key = *forks.key, (self._reward_identity, self.problems_digest, count)
-        if not reward.uses_policy:
+        if not (reward.uses_policy or type(reward) is LogitsReward):  # that one needs no room
             self.responder.release()
         try:
             stage = self.stage("forks", key, len(forks.places))
+            if isinstance(reward, RolloutReward) and type(reward).score is RolloutReward.score:
+
+                def play(spans: Iterable[range]) -> Iterator[tuple[int, dict[str, Any]]]:
+                    played = reward.play(self.responder, ((i, fork) for i, fork, _ in forks.each(spans, count)))
+                    return ((i, {"rewards": scores, "usage": usage}) for i, scores, usage in played)
+
+                return self.stream(stage, play, _REWARDS)
             return self.run(stage, lambda span, advance: score_forks(forks.read(span, count), reward, advance))
         finally:
             reward.release()
@@ -96,7 +111,7 @@ def score_forks(forks: Sequence[Fork], reward: Reward, advance: Advance) -> pa.T
             )
             rewards.append(values)
         advance(len(batch))
-    return pa.table({"rewards": pa.array(rewards, pa.list_(pa.float64()))})
+    return pa.table([rewards], schema=_REWARDS)
 
 
 def _adopt_version_1(old: Stage, new: Stage, choices: list[Any]) -> None:

@@ -13,11 +13,11 @@ from cgpo_lightning.pairs.build import Build, ids_digest
 from cgpo_lightning.pairs.files import draft_tables
 from cgpo_lightning.pairs.forks import fork_positions
 from cgpo_lightning.pairs.prompts import HELD_OUT, OVER_LONG, read_ids
-from cgpo_lightning.pairs.samples import teacher_force
 from cgpo_lightning.pairs.schema import FLOATS, PAIR_SCHEMA, PARTS, SIDES, labelled_branches
 from cgpo_lightning.pairs.text_pairs import LAYOUTS, STEPS, from_text
 from cgpo_lightning.pairs.threshold import stage_threshold
 from cgpo_lightning.problems.problem import Problem, problem_id
+from cgpo_lightning.sampling.forcing import teacher_force
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.shards import Advance

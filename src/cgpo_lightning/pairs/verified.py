@@ -6,7 +6,7 @@ the two also make a pair.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from cgpo_lightning import method
 from cgpo_lightning.grading import Grader, require_gradable
+from cgpo_lightning.models.tree import Ids
 from cgpo_lightning.pairs.branches import fork_columns, pair_text
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import draft_tables
@@ -22,7 +23,8 @@ from cgpo_lightning.pairs.forks import Forks
 from cgpo_lightning.pairs.prompts import Prompt
 from cgpo_lightning.pairs.schema import FLOATS, IDS, SIDES
 from cgpo_lightning.rewards import Fork
-from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.rewards.playing import Trial, continue_forks, graded
+from cgpo_lightning.sampling.interface import Completion, Decoding, usage_of
 from cgpo_lightning.storage.shards import Advance, Stage
 
 MOST_PAIR_TOKENS = 8
@@ -45,7 +47,7 @@ class VerifiedBuild(Build):
             unsolved = {group[0] for group in self._problems() if not any(right[index] for index in group)}
             forks = Forks(self, unsolved if self.options.candidates else ())
             stage = self.stage("rollouts", (grades.folder.name, forks.key, self.options.candidates), len(forks.places))
-            rollouts = self.run(stage, lambda span, advance: self._roll_out(forks, span, advance))
+            rollouts = self.stream(stage, lambda spans: self._roll_out(forks, spans), _ROLLOUTS)
         return draft_tables(self._rows(right, forks, rollouts, threshold))
 
     def _problems(self) -> Iterator[list[int]]:
@@ -60,77 +62,56 @@ class VerifiedBuild(Build):
     def _responses(self, samples: pa.Table) -> Iterator[list[int]]:
         return (self._closed(**row) for row in samples.to_pylist())
 
-    def _verdicts(self, prompts: list[Prompt], responses: list[list[int]]) -> list[bool]:
-        """A response that was cut off is never trained on, since it would teach the model not to finish."""
-        texts = [
-            self.responder.response_text(prompt.ids, ids) if ids[-1] in self.responder.stop_ids else ""
-            for prompt, ids in zip(prompts, responses, strict=True)
-        ]
-        return self._grader.grade(texts, [prompt.problem.gold for prompt in prompts])
+    def _text(self, prompt_ids: Ids, ids: list[int]) -> str:
+        """What is graded. A response that was cut off is never right, since it would teach the model not to finish."""
+        return self.responder.response_text(prompt_ids, ids) if ids[-1] in self.responder.stop_ids else ""
 
     def _grade_samples(self, span: range, advance: Advance) -> pa.Table:
-        responses = list(self._responses(self.samples.read(span, ["ids", "finish"])))
-        return pa.table({"right": self._verdicts(self.prompts[span.start : span.stop], responses)})
+        prompts, responses = self.prompts[span.start : span.stop], self.samples.read(span, ["ids", "finish"])
+        texts = [self._text(p.ids, ids) for p, ids in zip(prompts, self._responses(responses), strict=True)]
+        return pa.table({"right": self._grader.grade(texts, [prompt.problem.gold for prompt in prompts])})
 
-    def _roll_out(self, forks: Forks, span: range, advance: Advance) -> pa.Table:
+    def _roll_out(self, forks: Forks, spans: Iterable[range]) -> Iterator[tuple[int, dict[str, Any]]]:
         """For each fork: the places of the candidates that were tried, and each one's ids, confidences and verdict."""
-        count, stop_ids = self.options.candidates, self.responder.stop_ids
-        trials, requests = list[tuple[int, Fork, int, list[int], list[float]]](), {}
-        for index, fork, response in zip(span, forks.read(span, count + 1), forks.responses(span), strict=True):
-            sampled = response["response_ids"][len(fork.response_ids)]
-            for place in [n for n, token in enumerate(fork.candidate_ids) if token != sampled][:count]:
-                token = fork.candidate_ids[place]
-                if fork.tokens_left > 0 and token not in stop_ids:
-                    requests[len(trials)] = Request(
-                        [*fork.prompt_ids, *fork.response_ids, token], fork.tokens_left, 0, len(fork.response_ids) + 1
-                    )
-                trials.append((index, fork, place, [token], [fork.candidate_probabilities[place]]))
-        finished = 0
+        count, responder = self.options.candidates, self.responder
 
-        def tick(rollouts: int) -> None:
-            nonlocal finished
-            advance((finished + rollouts) // count - finished // count)
-            finished += rollouts
+        def planned() -> Iterator[tuple[tuple[int, list[int]], Fork, list[Trial]]]:
+            for index, fork, response in forks.each(spans, count + 1):
+                sampled = response["response_ids"][len(fork.response_ids)]
+                places = [place for place, token in enumerate(fork.candidate_ids) if token != sampled][:count]
+                yield (index, places), fork, [(place, 0) for place in places]
 
-        completions = self.responder.sample([*requests.values()], Decoding(stop_ids=stop_ids, temperature=0), tick)
-        for number, completion in zip(requests, completions, strict=True):
-            trials[number][3].extend(self._closed(completion.ids, completion.finish))
-            trials[number][4].extend(completion.confidences)
-        prompts = [self.prompts[forks.places[index].response] for index, *_ in trials]
-        verdicts = self._verdicts(prompts, [fork.response_ids + ids for _, fork, _, ids, _ in trials])
-        rows: dict[int, dict[str, list[Any]]] = {index: {name: [] for name in _ROLLOUTS.names} for index in span}
-        for (index, _, *values), verdict in zip(trials, verdicts, strict=True):
-            for column, value in zip(rows[index].values(), (*values, verdict), strict=True):
-                column.append(value)
-        return pa.Table.from_pylist(list(rows.values()), _ROLLOUTS)
+        def text(fork: Fork, rollout: Completion) -> str:
+            return self._text(fork.prompt_ids, fork.response_ids + self._closed(rollout.ids, rollout.finish))
+
+        played = continue_forks(responder, planned(), Decoding(stop_ids=responder.stop_ids, temperature=0))
+        for (index, places), _, rollouts, right in graded(played, self._grader, text):
+            ids, confidences = [self._closed(r.ids, r.finish) for r in rollouts], [r.confidences for r in rollouts]
+            row = {"places": places, "ids": ids, "confidences": confidences, "right": right}
+            yield index, row | {"usage": usage_of(rollouts)}
 
     def _rows(self, right: list[bool], forks: Forks, rollouts: Stage, threshold: float) -> Iterator[dict[str, Any]]:
         """Each problem's tree of responses, and then the pairs at its forks."""
         samples = (ids for table in self.samples.tables(["ids", "finish"]) for ids in self._responses(table))
         count, full, verdicts = self.options.candidates + 1, self.options.branches == "full", []
-        forked = (
-            parts
-            for span in rollouts.spans
-            for parts in zip(
-                forks.read(span, count), forks.responses(span), rollouts.read(span).to_pylist(), strict=True
-            )
-        )
+        tried_at = (row for table in rollouts.tables() for row in table.to_pylist())
+        forked = ((fork, response, next(tried_at)) for _, fork, response in forks.each(rollouts.spans, count))
         fork_counts = Counter(place.response for place in forks.places)
         for group in self._problems():
-            graded = {tuple(next(samples)): right[index] for index in group}
+            known = {tuple(next(samples)): right[index] for index in group}
             own = [next(forked) for _ in range(fork_counts[group[0]])]
             for fork, _, tried in own:
-                graded |= {(*fork.response_ids, *ids): v for ids, v in zip(tried["ids"], tried["right"], strict=True)}
-            verdicts.append(list(graded.values()))
-            yield self._tree(self.prompts[group[0]], graded, full=full)
+                known |= {(*fork.response_ids, *ids): v for ids, v in zip(tried["ids"], tried["right"], strict=True)}
+            verdicts.append(list(known.values()))
+            yield self._tree(self.prompts[group[0]], known, full=full)
             yield from filter(None, (_pair(*parts, threshold) for parts in own if not full))
         self.summary.count_solved(verdicts)
 
-    def _tree(self, prompt: Prompt, graded: dict[tuple[int, ...], bool], *, full: bool) -> dict[str, Any]:
+    def _tree(self, prompt: Prompt, known: dict[tuple[int, ...], bool], *, full: bool) -> dict[str, Any]:
         """With `full` the wrong responses are kept too, as rejected branches, and a problem needs both kinds."""
-        if not any(graded.values()) or (full and all(graded.values())):
-            return {"dropped": "always solved" if any(graded.values()) else "never solved"}
-        kept = {ids: verdict for ids, verdict in graded.items() if verdict or full}
+        if not any(known.values()) or (full and all(known.values())):
+            return {"dropped": "always solved" if any(known.values()) else "never solved"}
+        kept = {ids: verdict for ids, verdict in known.items() if verdict or full}
         row = {"prefix_ids": prompt.ids.tolist(), "branch_ids": list(kept), "branch_labels": list(kept.values())}
         row |= {f"{s}_ids": next((i for i in kept if kept[i] == (s == "chosen")), None) for s in SIDES}
         about = {"problem_id": prompt.problem.id, "question": prompt.problem.question, "prompt_length": len(prompt.ids)}

@@ -1,17 +1,20 @@
 """A reward that needs only the answers: play each candidate out, and see how often it ends well."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.grading import Grader, can_be_right, require_gradable
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.rewards.interface import Fork, Reward, Scores
-from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.rewards.playing import Trial, continue_forks, graded
+from cgpo_lightning.sampling.interface import Completion, Decoding, usage_of
+from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
 
 
@@ -31,29 +34,27 @@ class RolloutReward(Reward):
         require_gradable(problems, "RolloutReward")
 
     def score(self, forks: Sequence[Fork]) -> list[Scores]:
-        responder = forks[0].responder
-        trials = [(fork, token, n) for fork in forks for token in fork.candidate_ids for n in range(self.rollouts)]
-        requests = {
-            index: Request(
-                np.array([*fork.prompt_ids, *fork.response_ids, token], dtype=np.int32),
-                fork.tokens_left,
-                derive_seed(fork.seed, token, n),
-                len(fork.response_ids) + 1,
-            )
-            for index, (fork, token, n) in enumerate(trials)
-            if fork.tokens_left > 0 and token not in responder.stop_ids
-        }
-        decoding = Decoding(stop_ids=responder.stop_ids, temperature=forks[0].temperature)
-        with tqdm(desc="rollouts", total=len(requests), leave=False, disable=None) as bar:
-            completions = responder.sample(list(requests.values()), decoding, bar.update)
-        endings, responses, possible = dict(zip(requests, completions, strict=True)), [], []
-        for index, (fork, token, _) in enumerate(trials):
-            ids = [*fork.response_ids, token, *(endings[index].ids if index in endings else ())]
-            responses.append(responder.response_text(fork.prompt_ids, ids))
-            cut_off = endings[index].finish == "length" if index in endings else token not in responder.stop_ids
-            possible.append(can_be_right(responses[-1], fork.problem.gold, cut_off=cut_off))
-        correct = np.logical_and(self._grader.grade(responses, [fork.problem.gold for fork, _, _ in trials]), possible)
-        return correct.reshape(len(forks), -1, self.rollouts).mean(-1).tolist()
+        responder, found = forks[0].responder, {}
+        for index, scores, usage in self.play(responder, enumerate(forks)):
+            found[index] = scores
+            responder.usage.update(usage)
+        return [found[index] for index in range(len(forks))]
+
+    def play(
+        self, responder: Responder, forks: Iterable[tuple[int, Fork]]
+    ) -> Iterator[tuple[int, list[float], Counter[str]]]:
+        """Each fork's index, its scores and what was generated for it, in the order in which the forks finish."""
+        waiting = iter(forks)
+        if not (first := next(waiting, None)):
+            return
+        decoding = Decoding(stop_ids=responder.stop_ids, temperature=first[1].temperature, confidences=False)
+        planned = ((index, fork, self._trials(fork)) for index, fork in chain([first], waiting))
+        for index, _, rollouts, right in graded(continue_forks(responder, planned, decoding), self._grader, _text):
+            yield index, np.reshape(right, (-1, self.rollouts)).mean(1).tolist(), usage_of(rollouts)
+
+    def _trials(self, fork: Fork) -> list[Trial]:
+        candidates = enumerate(fork.candidate_ids)
+        return [(place, derive_seed(fork.seed, token, n)) for place, token in candidates for n in range(self.rollouts)]
 
     @cached_property
     def _grader(self) -> Grader:
@@ -62,3 +63,9 @@ class RolloutReward(Reward):
     def release(self) -> None:
         if grader := vars(self).pop("_grader", None):
             grader.close()
+
+
+def _text(fork: Fork, rollout: Completion) -> str:
+    """What is graded. It is empty, and so wrong, if the rollout was cut off before it marked an answer."""
+    text = fork.responder.response_text(fork.prompt_ids, fork.response_ids + rollout.ids)
+    return text if can_be_right(text, fork.problem.gold, cut_off=rollout.finish == "length") else ""

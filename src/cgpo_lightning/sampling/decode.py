@@ -1,7 +1,7 @@
-"""The default sampler: a decode loop over the Hugging Face model in which a finished row's slot is refilled at once."""
+"""The default sampler: a decode loop over the Hugging Face model, with a paged cache that sequences share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,130 +9,117 @@ from torch import Tensor
 from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.cpu.prepack import prepacked
-from cgpo_lightning.models.tree import Packed
-from cgpo_lightning.sampling.draw import attach_top_tokens, draw
-from cgpo_lightning.sampling.hardware import Graphed, default_slots
-from cgpo_lightning.sampling.interface import STEPS_PER_STOP_CHECK, STOP_WINDOW, Completion, Decoding, Request, complete
-from cgpo_lightning.sampling.kv_cache import BagCache, FlashCache
-from cgpo_lightning.sampling.prefill import Prefiller
+from cgpo_lightning.models.footprint import MOST_SLOTS, PAGE_SIZE
+from cgpo_lightning.sampling.bag_cache import BagCache
+from cgpo_lightning.sampling.draw import attach_top_tokens
+from cgpo_lightning.sampling.flash_cache import FlashCache
+from cgpo_lightning.sampling.hardware import cache_tokens
+from cgpo_lightning.sampling.interface import (
+    STEPS_PER_STOP_CHECK,
+    STOP_WINDOW,
+    Completion,
+    Decoding,
+    Key,
+    Request,
+    Sampler,
+    complete,
+)
+from cgpo_lightning.sampling.pages import PageTable
+from cgpo_lightning.sampling.prefill import fill
+from cgpo_lightning.sampling.scheduler import Row, Scheduler
+from cgpo_lightning.sampling.stepper import Stepper
 
 
-@dataclass
-class DecodeLoop:
-    model: LanguageModel
-    slots: int | None = None
-    """Sequences decoded at once. By default, what fits the memory."""
-    graphs: bool = False
-    steps_per_check: int = 1
-    """Steps between looks at which rows have finished. Each look makes the host wait for the device."""
-    slots_used: int = 0
-
-    def sample(
-        self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object] = int
-    ) -> list[Completion]:
-        # Inference mode is the faster, but what it makes, such as FSDP's gathered weights, can never be trained.
-        trained = any(weight.requires_grad for weight in self.model.parameters())
-        with torch.no_grad() if trained else torch.inference_mode():
-            return self._sample(requests, decoding, advance) if requests else []
-
-    def _sample(
-        self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object]
-    ) -> list[Completion]:
-        length = max(len(request.prompt_ids) + request.max_new_tokens for request in requests)
-        self.slots_used = self.slots or default_slots(self.model, length)
-        batch = _Batch(self.model, requests, decoding, min(self.slots_used, len(requests)), length)
-        prefiller = Prefiller(self.model, requests)
-        step, steps = Graphed(batch.step) if self.graphs else batch.step, 0
-        with prepacked(self.model), torch.autocast(self.model.placement.device.type, enabled=False):
-            while batch.active or not prefiller.exhausted:
-                free = [slot for slot in range(batch.spare) if slot not in batch.active]
-                batch.admit(dict(zip(free, prefiller.fill(batch.cache, free), strict=False)))
-                rows = batch.rows(padded=self.graphs)
-                for _ in range(self.steps_per_check):
-                    step(rows)
-                steps += self.steps_per_check
-                if decoding.has_stop and steps % STEPS_PER_STOP_CHECK < self.steps_per_check:
-                    batch.end_stopped_rows(decoding.has_stop)
-                advance(batch.collect())
-        return [batch.completions[index] for index in range(len(requests))]
-
-
-class _Batch:
-    """The state of every slot, on the device. A step touches nothing on the host."""
-
+class DecodeLoop(Sampler):
     def __init__(
-        self, model: LanguageModel, requests: Sequence[Request], decoding: Decoding, slots: int, length: int
+        self,
+        model: LanguageModel,
+        slots: int | None = None,
+        *,
+        graphs: bool = False,
+        steps_per_check: int = 1,
+        page_size: int | None = None,
+        pages: int | None = None,
     ) -> None:
-        self.model, self.requests, self.decoding = model, requests, decoding
-        self.active: dict[int, int] = {}  # slot -> request
-        self.completions: dict[int, Completion] = {}
-        self.spare = slots  # an extra slot that is always done, to pad a step's rows with
-        self.cache = (BagCache if model.kernel == BLOCKED else FlashCache)(slots + 1, length)
-        device, weight = model.placement.device, model.hf.get_output_embeddings().weight
-        self.counters = torch.zeros(slots + 1, 5, dtype=torch.int64, device=device)
-        self.token, self.position, self.count, self.limit, self.seed = self.counters.unbind(1)
-        self.done = torch.ones(slots + 1, dtype=torch.bool, device=device)
-        self.ids = self.counters.new_zeros(slots + 1, max(request.max_new_tokens for request in requests) + 1)
-        self.confidences = torch.zeros_like(self.ids, dtype=torch.float32)
-        self.lowest = self.confidences.new_zeros(slots + 1)
-        self.lowest_state = torch.zeros(slots + 1, weight.shape[1], dtype=model.placement.dtype, device=device)
-        self.is_stop = self.done.new_zeros(len(weight))
-        self.is_stop[sorted(decoding.stop_ids)] = True
+        """The cache lasts from call to call, so the model's weights must not change while this is in use.
 
-    def admit(self, placed: dict[int, int]) -> None:
-        if placed:
-            self.active |= placed
-            slots, new = self.model.to_device(torch.tensor(list(placed))), [self.requests[i] for i in placed.values()]
-            rows = [[int(r.prompt_ids[-1]), len(r.prompt_ids) - 1, 0, r.max_new_tokens, r.seed] for r in new]
-            self.counters[slots] = self.model.to_device(torch.tensor(rows))
-            self.done[slots], self.lowest[slots] = False, torch.inf
+        Args:
+            slots: The most sequences that are decoded at once.
+            steps_per_check: Steps between looks at which rows have finished. Each look waits for the device.
+            pages: The size of the cache. By default, what fits the memory.
+        """
+        kind = model.placement.device.type
+        self.model, self.slots, self.steps_per_check = model, slots or MOST_SLOTS[kind], steps_per_check
+        page_size = page_size or PAGE_SIZE[kind]
+        self.table = PageTable(page_size, pages or max(1, cache_tokens(model, self.slots) // page_size))
+        self.cache = (BagCache if model.kernel == BLOCKED else FlashCache)(page_size, self.table.capacity)
+        self.stepper = Stepper(model, self.cache, graphs=graphs)
 
-    def rows(self, *, padded: bool) -> Tensor:
-        slots = sorted(self.active)
-        if padded:  # to one of a few sizes, each with its graph
-            slots += [self.spare] * (-len(slots) % (8 if len(slots) <= 8 else 32 if len(slots) <= 64 else 64))
-        return self.model.to_device(torch.tensor(slots))
+    def stream(self, requests: Iterable[tuple[Key, Request]], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
+        if decoding.top_tokens:  # these responses will be forked, and their continuations can start from their pages
+            self.table.keep = self.table.capacity // 8
+        scheduler = Scheduler(self.table, requests, self.slots, self.steps_per_check)
+        try:
+            with prepacked(self.model):
+                while True:
+                    scheduler.make_room()
+                    admission = scheduler.admit()
+                    if not scheduler.running:
+                        return
+                    with self._computing():
+                        if self.cache.reserve(scheduler.table.touched):
+                            self.stepper.forget_graphs()
+                        fill(self.model, self.cache, admission)
+                        finished: list[tuple[Key, Completion]] = self._advance(scheduler, decoding)
+                    yield from finished
+        finally:
+            if scheduler.running:  # it was interrupted, perhaps before pages held what the table says they do
+                self.table = PageTable(self.table.page_size, self.table.capacity)
 
-    def step(self, rows: Tensor) -> None:
-        """Draw one token for each row. A row that is done computes along, and changes nothing that is read."""
-        token, position, count, limit, seed = self.counters[rows].unbind(1)
-        running = ~self.done[rows]
-        packed = Packed(token[None], [], position[None])
-        states = self.model.hidden(packed, self.cache.step(rows, position)).to(rows.device)
-        logits = self.model.head.logits(states).to(rows.device)
-        token, confidence, unsure = draw(logits, seed, count, self.decoding)
-        self.ids[rows, count], self.confidences[rows, count] = token, confidence
-        if self.decoding.top_tokens:
-            lower = running & (confidence < self.lowest[rows])
-            self.lowest[rows] = torch.where(lower, confidence, self.lowest[rows])
-            self.lowest_state[rows] = torch.where(lower[:, None], states, self.lowest_state[rows])
-        done = ~running | unsure | self.is_stop[token] | (count + 1 >= limit)
-        self.counters[rows] = torch.stack([token, position + ~done, count + running, limit, seed], 1)
-        self.done[rows] = done
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        # Inference mode is the faster, but what it makes, such as FSDP's gathered weights, can never be trained.
+        with (
+            torch.no_grad() if self.stepper.trained else torch.inference_mode(),
+            torch.autocast(self.model.placement.device.type, enabled=False),
+        ):
+            yield
 
-    def end_stopped_rows(self, has_stop: Callable[[list[int]], bool]) -> None:
-        slots = list(self.active)
-        counts = self.count[slots].tolist()
-        rows = self.ids[slots, : max(counts)].cpu()
-        self.done[
-            [
-                slot
-                for slot, row, n in zip(slots, rows, counts, strict=True)
-                if has_stop(row[:n][-STOP_WINDOW:].tolist())
-            ]
-        ] = True
+    def _advance(self, scheduler: Scheduler, decoding: Decoding) -> list[tuple[Key, Completion]]:
+        """Take some steps with every running row, and return those that have ended."""
+        rows = list(scheduler.running)
+        steps = min(self.steps_per_check, max(row.tokens_left for row in rows))
+        tokens, confidences, states = self.stepper.run(rows, steps, decoding)
+        ended, lowest = [], {}
+        for index, row in enumerate(rows):
+            for step, (token, confidence) in enumerate(zip(tokens[index], confidences[index], strict=True)):
+                row.ids.append(token)
+                row.confidences.append(confidence)
+                if confidence < row.lowest:
+                    row.lowest, lowest[row] = confidence, index * steps + step
+                if _has_ended(row, decoding):
+                    ended.append(row)
+                    scheduler.leave(row)
+                    break
+        completions = [complete(row.ids, row.confidences, decoding) for row in ended]
+        if decoding.top_tokens:
+            self._attach_top_tokens(states, lowest, dict(zip(ended, completions, strict=True)), decoding)
+        return [(row.key, completion) for row, completion in zip(ended, completions, strict=True)]
 
-    def collect(self) -> int:
-        done = self.done.tolist()
-        slots = [slot for slot in self.active if done[slot]]
-        if not slots:
-            return 0
-        counts = self.count[slots].tolist()
-        ids, confidences = self.ids[slots, : max(counts)].cpu(), self.confidences[slots, : max(counts)].cpu()
-        finished = [
-            complete(ids[i, :n].tolist(), confidences[i, :n].tolist(), self.decoding) for i, n in enumerate(counts)
-        ]
-        if self.decoding.top_tokens:
-            attach_top_tokens(finished, self.model.head.logits(self.lowest_state[slots]), self.decoding)
-        self.completions.update(zip(map(self.active.pop, slots), finished, strict=True))
-        return len(slots)
+    def _attach_top_tokens(
+        self, states: Tensor, lowest: dict[Row, int], ended: dict[Row, Completion], decoding: Decoding
+    ) -> None:
+        if lowest:
+            picked = states.flatten(0, 1).index_select(0, self.model.to_device(torch.tensor([*lowest.values()])))
+            for row, state in zip(lowest, picked, strict=True):
+                row.lowest_state = state
+        if found := [row.lowest_state for row in ended if row.lowest_state is not None]:
+            attach_top_tokens([*ended.values()], self.model.head.logits(torch.stack(found)), decoding)
+
+
+def _has_ended(row: Row, decoding: Decoding) -> bool:
+    # The comparison is written so that a confidence of NaN ends the row too.
+    if not row.tokens_left or row.ids[-1] in decoding.stop_ids or not row.confidences[-1] >= decoding.threshold:
+        return True
+    due = len(row.ids) % STEPS_PER_STOP_CHECK == 0
+    return bool(due and decoding.has_stop and decoding.has_stop(row.ids[-STOP_WINDOW:]))

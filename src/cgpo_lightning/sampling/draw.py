@@ -14,16 +14,17 @@ def softmax(logits: Tensor, temperature: float) -> Tensor:
     return logits.div_(temperature or 1.0).softmax(-1)
 
 
-def draw(logits: Tensor, seeds: Tensor, steps: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor, Tensor]:
-    """(B, V) fp32, (B,), (B,) -> each row's token, its confidence, and whether that is under the threshold."""
+def draw(logits: Tensor, seeds: Tensor, steps: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
+    """(B, V) fp32, (B,), (B,) -> each row's token and its confidence. Overwrites `logits`."""
     if decoding.temperature == 0:
-        tokens = logits.max(-1).indices
+        best, tokens = logits.max(-1)
+        if not decoding.confidences:
+            return tokens, best * 0 + 1  # 1, or NaN where the logits are not finite
         probabilities = softmax(logits, 1.0)
     else:
         probabilities = softmax(logits, decoding.temperature)
         tokens = _race(_nucleus(probabilities, decoding.top_p), seeds, steps)
-    confidences = probabilities.gather(1, tokens[:, None])[:, 0]
-    return tokens, confidences, confidences.double() < decoding.threshold
+    return tokens, probabilities.gather(1, tokens[:, None])[:, 0]
 
 
 def top_tokens(probabilities: Tensor, count: int) -> list[tuple[list[int], list[float]]]:

@@ -1,7 +1,7 @@
 """The sampler for models on the plain path: their own `generate`, with our draws and our stops."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,29 +10,34 @@ from transformers import GenerationConfig
 
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.sampling.draw import attach_top_tokens, draw
-from cgpo_lightning.sampling.hardware import default_slots
-from cgpo_lightning.sampling.interface import STEPS_PER_STOP_CHECK, STOP_WINDOW, Completion, Decoding, Request, complete
+from cgpo_lightning.sampling.hardware import cache_tokens
+from cgpo_lightning.sampling.interface import (
+    STEPS_PER_STOP_CHECK,
+    STOP_WINDOW,
+    Completion,
+    Decoding,
+    Key,
+    Request,
+    Sampler,
+    complete,
+)
 
 
-@dataclass
-class GenerateLoop:
-    model: LanguageModel
-    slots: int | None = None
-    slots_used: int = 0
+class GenerateLoop(Sampler):
+    def __init__(self, model: LanguageModel, slots: int | None = None) -> None:
+        self.model, self.slots = model, slots or 64
+        self._room = None if slots else cache_tokens(model, self.slots)
+
+    def stream(self, requests: Iterable[tuple[Key, Request]], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
+        waiting = iter(requests)
+        while chunk := list(islice(waiting, 16 * self.slots)):  # enough to form batches of like lengths
+            spans = [[range(len(request.prompt_ids) + request.max_new_tokens)] for _, request in chunk]
+            budget = self.slots * max(len(span) for [span] in spans)
+            for batch in self.model.split(spans, min(budget, self._room or budget)):
+                completions = self._generate([chunk[i][1] for i in batch], decoding)
+                yield from zip((chunk[i][0] for i in batch), completions, strict=True)
 
     @torch.no_grad()
-    def sample(
-        self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object] = int
-    ) -> list[Completion]:
-        completions: dict[int, Completion] = {}
-        spans = [[range(len(request.prompt_ids) + request.max_new_tokens)] for request in requests]
-        length = max((len(span) for [span] in spans), default=1)
-        self.slots_used = self.slots or min(64, default_slots(self.model, length))
-        for batch in self.model.split(spans, self.slots_used * length):
-            completions.update(zip(batch, self._generate([requests[i] for i in batch], decoding), strict=True))
-            advance(len(batch))
-        return [completions[index] for index in range(len(requests))]
-
     def _generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
         model, device = self.model.hf, self.model.placement.device
         prompts = [torch.as_tensor(request.prompt_ids, dtype=torch.int64) for request in requests]
@@ -72,13 +77,14 @@ class _Drawer:
         self.drawn: list[tuple[Tensor, Tensor]] = []
 
     def force(self, _: Tensor, logits: Tensor) -> Tensor:
-        tokens, confidences, unsure = draw(logits.float().clone(), self.seeds, self.counts, self.decoding)
+        tokens, confidences = draw(logits.float().clone(), self.seeds, self.counts, self.decoding)
         self.drawn.append((tokens, confidences))
         if self.decoding.top_tokens:
             lower = ~self.done & (confidences < self.lowest)
             self.lowest = torch.where(lower, confidences, self.lowest)
             self.lowest_logits = torch.where(lower[:, None], logits, self.lowest_logits)
         self.counts += ~self.done
+        unsure = confidences.double() < self.decoding.threshold
         self.done |= unsure | torch.isin(tokens, self.stop_ids) | (self.counts >= self.limits)
         return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
 

@@ -1,15 +1,18 @@
 """What a sampler is asked, and what it answers."""
 
 import math
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, TypeVar
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.models.backbone import NOT_FINITE
 from cgpo_lightning.models.tree import Ids
 
 STEPS_PER_STOP_CHECK, STOP_WINDOW = 8, 64
+Key = TypeVar("Key")
 Finish = Literal["eos", "length", "threshold", "stop"]
 
 
@@ -32,10 +35,13 @@ class Decoding:
     top_p: float = 1.0
     threshold: float = 0.0
     """Stop at the first token whose confidence is under this, and leave that token out."""
+    stops: tuple[str, ...] = ()
     has_stop: Callable[[list[int]], bool] | None = None
-    """Whether these last tokens hold a stop string. A sampler asks now and then, so it may go on a little."""
+    """Whether these last tokens hold one of `stops`. A sampler asks now and then, so it may go on a little."""
     top_tokens: int = 0
     """How many of the most probable tokens to report for the position of the lowest confidence."""
+    confidences: bool = True
+    """Whether the caller reads them. If not, a sampler may give 1 for each."""
 
 
 @dataclass
@@ -46,17 +52,22 @@ class Completion:
     finish: Finish
     top_ids: list[int] = field(default_factory=list)
     top_probabilities: list[float] = field(default_factory=list)
+    given: int = 0
+    """How many of the first ids were given and not generated, as a fork's candidate is."""
 
 
-class Sampler(Protocol):
-    slots_used: int
-    """How many sequences the last call was allowed to decode at once."""
+class Sampler(ABC):
+    slots: int
+    """The most sequences that it decodes at once."""
 
-    def sample(
-        self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object] = int
-    ) -> list[Completion]:
-        """Complete each request, in order. `advance` is told how many more have finished."""
-        ...
+    @abstractmethod
+    def stream(self, requests: Iterable[tuple[Key, Request]], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
+        """Yield each completion when it ends, with its request's key. Requests are read only as there is room."""
+
+    def sample(self, requests: Iterable[Request], decoding: Decoding) -> list[Completion]:
+        """The completions in the order of the requests."""
+        completions = dict(self.stream(enumerate(requests), decoding))
+        return [completions[index] for index in range(len(completions))]
 
 
 def complete(ids: list[int], confidences: list[float], decoding: Decoding) -> Completion:
@@ -65,3 +76,10 @@ def complete(ids: list[int], confidences: list[float], decoding: Decoding) -> Co
     if confidences[-1] < decoding.threshold:
         return Completion(ids[:-1], confidences[:-1], "threshold")
     return Completion(ids, confidences, "eos" if ids[-1] in decoding.stop_ids else "length")
+
+
+def usage_of(completions: Iterable[Completion | None]) -> Counter[str]:
+    """The `sequences` and `tokens` that were generated, and how many of those sequences were `cut_off`."""
+    made = [completion for completion in completions if completion and len(completion.ids) > completion.given]
+    cut_off = sum(completion.finish == "length" for completion in made)
+    return Counter(sequences=len(made), tokens=sum(len(c.ids) - c.given for c in made), cut_off=cut_off)

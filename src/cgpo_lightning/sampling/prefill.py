@@ -1,59 +1,42 @@
-"""Prompts are run ahead of need, many at a time on one prefix tree, and copied into slots as those come free."""
+"""Filling the cache for the rows that have just been admitted."""
 
-from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from cgpo_lightning.models.attention import Layer
 from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.models.tree import joined, pack_tree
-from cgpo_lightning.sampling.interface import Request
+from cgpo_lightning.models.tree import Ids, joined, pack_tree
 from cgpo_lightning.sampling.kv_cache import KVCache
+from cgpo_lightning.sampling.pages import SPARE
+from cgpo_lightning.sampling.scheduler import Admission
 
 
-class Prefiller:
-    """Leaves each prompt's last token to the first decode step, so prompts that differ only there are run once."""
+def fill(model: LanguageModel, cache: KVCache, admission: Admission) -> None:
+    """A prompt's last token is left to the first decode step, so prompts that differ only there are run once."""
+    contexts, cells, size = [], [], cache.page_size
+    for row, shared in admission.prefills:
+        contexts.append(row.context())
+        positions = np.arange(shared, row.position)
+        cells.append(np.array([page.number for page in row.pages])[positions // size] * size + positions % size)
+    for batch in model.split([[ids] for ids in contexts], model.inference_budget) if contexts else ():
+        _prefill(model, cache, [contexts[i] for i in batch], [cells[i] for i in batch])
+    if not cache.stores:  # every prompt was one token long, and a step needs the stores to exist
+        _prefill(model, cache, [[0]], [[SPARE]])
+    if admission.copies:
+        cache.copy(*model.to_device(torch.tensor([[page.number for page in pair] for pair in admission.copies])).T)
 
-    def __init__(self, model: LanguageModel, requests: Sequence[Request]) -> None:
-        self.model = model
-        # A prompt of one token is run whole, as a tree cannot be empty. The first step writes the same entry again.
-        self.contexts = [request.prompt_ids[: max(1, len(request.prompt_ids) - 1)] for request in requests]
-        self.batches = deque(model.split([[ids] for ids in self.contexts], model.inference_budget))
-        self.ready: deque[tuple[int, np.ndarray]] = deque()
-        self.states: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
-    @property
-    def exhausted(self) -> bool:
-        return not (self.ready or self.batches)
+def _prefill(model: LanguageModel, cache: KVCache, contexts: Sequence[Ids], cells: Sequence[Ids]) -> None:
+    """Run the contexts on one prefix tree, and store the last tokens of each in its cells."""
+    packed = pack_tree(contexts, multiple=8)
+    tree, targets = model.tree_attention(packed), model.to_device(joined(cells))
+    sources = model.to_device(joined([path[-len(own) :] for path, own in zip(packed.paths, cells, strict=True)]))
 
-    def fill(self, cache: KVCache, free: Sequence[int]) -> list[int]:
-        """Put waiting prompts into the leading `free` slots, and return their request indices."""
-        admitted: list[int] = []
-        while len(admitted) < len(free) and not self.exhausted:
-            if not self.ready:
-                self._run(self.batches.popleft())
-            slots = free[len(admitted) :][: len(self.ready)]
-            indices, paths = zip(*(self.ready.popleft() for _ in slots), strict=True)
-            lengths = [len(path) for path in paths]
-            source, owners, positions = (
-                self.model.to_device(joined(parts))
-                for parts in (paths, [np.repeat(slots, lengths)], [np.arange(length) for length in lengths])
-            )
-            for module, (k, v) in self.states.items():
-                index = source.to(k.device)
-                cache.write(module, owners, positions, k.index_select(0, index), v.index_select(0, index))
-            admitted += indices
-        return admitted
+    def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        cache.write(layer.module, targets, *(x.index_select(0, sources.to(x.device)) for x in (k, v)))
+        return tree(layer, q, k, v)
 
-    def _run(self, batch: list[int]) -> None:
-        packed = pack_tree([self.contexts[index] for index in batch], multiple=8)
-        tree = self.model.tree_attention(packed)
-
-        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.states[layer.module] = k.contiguous(), v.contiguous()
-            return tree(layer, q, k, v)
-
-        self.model.hidden(packed, attend)
-        self.ready.extend(zip(batch, packed.paths, strict=True))
+    model.hidden(packed, attend)

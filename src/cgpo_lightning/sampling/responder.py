@@ -2,11 +2,13 @@
 
 import textwrap
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from cgpo_lightning.problems.prompter import Prompter
 from cgpo_lightning.problems.templates import Prompting
 from cgpo_lightning.sampling.decode import DecodeLoop
 from cgpo_lightning.sampling.generate import GenerateLoop
-from cgpo_lightning.sampling.interface import STOP_WINDOW, Completion, Decoding, Request, Sampler
+from cgpo_lightning.sampling.interface import STOP_WINDOW, Completion, Decoding, Key, Request, Sampler, usage_of
 
 
 def make_sampler(model: LanguageModel, slots: int | None = None, *, graphs: bool = True) -> Sampler:
@@ -34,7 +36,15 @@ def make_sampler(model: LanguageModel, slots: int | None = None, *, graphs: bool
     # A graph cannot hold work that waits for the host, as routing to experts and 8-bit outliers do.
     static = not any("expert" in name for name, _ in model.named_modules()) and not hasattr(model.hf, "hf_quantizer")
     graphs = graphs and static and not model.placement.spread
-    return DecodeLoop(model, slots, graphs=graphs, steps_per_check=4)
+    return DecodeLoop(model, slots, graphs=graphs, steps_per_check=8)
+
+
+@dataclass
+class _Group:
+    key: Any
+    completions: list[Completion | None] = field(default_factory=list)
+    open: int = 1
+    """Its unfinished requests, and one more until all of them have been read."""
 
 
 class Responder:
@@ -56,13 +66,17 @@ class Responder:
         self.stop_ids = source.eos_ids | {i for i in [self.prompter.end_of_turn_id] if i is not None}
         self.slots_used: int | None = None
         self.usage = Counter[str]()
-        """The `sequences` and `tokens` generated so far, and how many sequences were `cut_off`."""
+        """What has been generated for callers that do not keep count themselves, as `usage_of` gives it."""
         self._pieces: dict[int, str] = {}
 
     @property
     def end_id(self) -> int | None:
         """The token that closes a finished response."""
         return self.tokenizer.eos_token_id if self.prompter.end_of_turn_id is None else self.prompter.end_of_turn_id
+
+    @property
+    def precision(self) -> str:
+        return str(self.placement.dtype).removeprefix("torch.")
 
     def identity(self, cache: Path) -> tuple[object, ...]:
         """All that its samples depend on, besides the prompts and the sampling options."""
@@ -86,20 +100,49 @@ class Responder:
     def sampler(self) -> Sampler:
         return make_sampler(self.model, self.slots)
 
-    def sample(
-        self, requests: Sequence[Request], decoding: Decoding, advance: Callable[[int], object] = int
-    ) -> list[Completion]:
-        if not requests:
-            return []
-        if stops := self.prompter.stops:
-            decoding = replace(decoding, has_stop=lambda ids: any(map(self.text(ids).__contains__, stops)))
-        completions = self.sampler.sample(requests, decoding, advance)
-        for request, completion in zip(requests, completions, strict=True) if stops else ():
-            self._cut_at_stop(request, completion)
-        cut_off, tokens = sum(c.finish == "length" for c in completions), sum(len(c.ids) for c in completions)
-        self.usage.update(sequences=len(completions), tokens=tokens, cut_off=cut_off)
-        self.slots_used = self.sampler.slots_used
-        return completions
+    def stream(
+        self, groups: Iterable[tuple[Key, Iterable[Request | None]]], decoding: Decoding
+    ) -> Iterator[tuple[Key, list[Completion | None]]]:
+        """Yield each group of requests once all of them are complete. A request of None has no completion.
+
+        Groups are read only as the sampler has room, so the next ones start while the last rows of these finish.
+        """
+        if stops := tuple(self.prompter.stops):
+            decoding = replace(decoding, stops=stops, has_stop=lambda ids: any(map(self.text(ids).__contains__, stops)))
+        finished = deque[_Group]()
+
+        def settle(group: _Group) -> None:
+            group.open -= 1
+            if not group.open:
+                finished.append(group)
+
+        def requests() -> Iterator[tuple[tuple[_Group, int, Request], Request]]:
+            for key, members in groups:
+                group = _Group(key)
+                for place, request in enumerate(members):
+                    group.completions.append(None)
+                    if request:
+                        group.open += 1
+                        yield (group, place, request), request
+                settle(group)
+
+        waiting = requests()
+        if first := next(waiting, None):  # no weights load for nothing
+            self.slots_used = self.sampler.slots
+            for (group, place, request), completion in self.sampler.stream(chain([first], waiting), decoding):
+                if stops:
+                    self._cut_at_stop(request, completion)
+                group.completions[place] = completion
+                settle(group)
+                while finished:
+                    yield finished[0].key, finished.popleft().completions
+        yield from ((group.key, group.completions) for group in finished)
+
+    def sample(self, requests: Iterable[Request], decoding: Decoding) -> list[Completion]:
+        """The completions in the order of the requests. They are counted in `usage`."""
+        [(_, completions)] = self.stream([(None, requests)], decoding)
+        self.usage.update(usage_of(completions))
+        return [completion for completion in completions if completion]
 
     def _cut_at_stop(self, request: Request, completion: Completion) -> None:
         """Keep the tokens that begin before the first stop string. A whole response keeps at least one."""

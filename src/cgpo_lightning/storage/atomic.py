@@ -88,13 +88,13 @@ def lock_file(path: Path) -> Path:
     return path.with_name(f".{path.name}.lock")
 
 
-def produce_once(path: Path, produce: Callable[[Path], object], *, wait: bool = True) -> None:
-    """Have `produce(path)` called by one of the processes that want `path`. Without `wait`, raise if it is busy.
+def produce_once(path: Path, produce: Callable[[Path], object]) -> None:
+    """Have `produce(path)` called by one of the processes that want `path`.
 
     The system frees the lock of a killed process, so the next one to ask does its work.
     """
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock_file(path), timeout=-1 if wait else 0):
+        with FileLock(lock_file(path)):
             if not path.exists():
                 produce(path)

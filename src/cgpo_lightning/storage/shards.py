@@ -1,21 +1,24 @@
 """The one resumable runner: a stage is a folder of Parquet shards, each made once by whoever gets to it first."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import Timeout
-from tqdm.auto import tqdm
+from filelock import FileLock, Timeout
 
 from cgpo_lightning.errors import CGPOError
-from cgpo_lightning.storage.atomic import atomic, produce_once
+from cgpo_lightning.log import progress
+from cgpo_lightning.storage.atomic import atomic, lock_file
 
 Advance = Callable[[int], object]
 """Moves the progress bar on by a number of rows."""
+Rows = Callable[[Iterable[range]], Iterable[tuple[int, Any]]]
+"""Reads the spans of the shards to make, and yields each of their rows with its index, in any order."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,10 @@ class Stage:
     @property
     def spans(self) -> list[range]:
         """The rows of each shard. They depend on the data alone, never on the number of ranks."""
-        return [range(start, min(start + self.shard_size, self.rows)) for start in range(0, self.rows, self.shard_size)]
+        return list(map(self._span, range(0, self.rows, self.shard_size)))
+
+    def _span(self, start: int) -> range:
+        return range(start, min(start + self.shard_size, self.rows))
 
     def path(self, span: range) -> Path:
         return self.folder / f"{span.start:09d}.parquet"
@@ -57,26 +63,60 @@ class Stage:
             pq.write_table(table, draft)
 
     def run(self, compute: Callable[[range, Advance], pa.Table], *, rank: int = 0, world_size: int = 1) -> int:
-        """Return once every shard exists, with the number of rows that this process computed.
+        """Make the missing shards one after another. Returns the number of rows that this process computed."""
+        return self._share(lambda spans, advance: ((span, compute(span, advance)) for span in spans), rank, world_size)
+
+    def stream(
+        self, compute: Rows, tabulate: Callable[[list[Any]], pa.Table], *, rank: int = 0, world_size: int = 1
+    ) -> int:
+        """As `run`, but `compute` may start on further shards before it has finished one."""
+
+        def tables(spans: Iterator[range], advance: Advance) -> Iterator[tuple[range, pa.Table]]:
+            found = defaultdict[range, dict[int, Any]](dict)
+            for index, row in compute(spans):
+                span = self._span(index - index % self.shard_size)
+                found[span][index] = row
+                advance(1)
+                if len(found[span]) == len(span):
+                    yield span, tabulate([row for _, row in sorted(found.pop(span).items())])
+
+        return self._share(tables, rank, world_size)
+
+    def _share(
+        self, tables: Callable[[Iterator[range], Advance], Iterator[tuple[range, pa.Table]]], rank: int, world_size: int
+    ) -> int:
+        """Return once every shard exists.
 
         A process starts with its own share, then takes what is still free, then waits for the rest. Locks are the
         only coordination, so ranks and unrelated jobs divide the work alike, and no collective can time out.
         """
         todo = [span for span in self.spans if not self.path(span).exists()]
         todo.sort(key=lambda span: (span.start // self.shard_size - rank) % world_size)
-        computed = 0
+        own = [span for span in todo if span.start // self.shard_size % world_size == rank]
+        computed, locks = 0, dict[range, FileLock]()
+
+        def claim(spans: list[range], timeout: int) -> Iterator[range]:
+            for span in (span for span in spans if not self.path(span).exists()):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with suppress(Timeout):
+                    (lock := FileLock(lock_file(self.path(span)))).acquire(timeout)
+                    locks[span] = lock
+                if span in locks and self.path(span).exists():
+                    locks.pop(span).release()
+                if span in locks:
+                    yield span
+
         cached = self.rows - sum(map(len, todo))
-        with tqdm(desc=self.name, total=self.rows, initial=cached, disable=rank > 0 or not todo, mininterval=1) as bar:
-
-            def make(span: range, _: Path) -> None:
-                nonlocal computed
-                self.write(span, compute(span, bar.update))
-                computed += len(span)
-
-            for wait in (False, True):
-                for span in todo:
-                    with suppress(Timeout):
-                        produce_once(self.path(span), partial(make, span), wait=wait)
-                    bar.update(max(0, cached + computed - bar.n))
+        with progress(self.name, self.rows, initial=cached, shown=rank == 0 and bool(todo)) as bar:
+            try:  # it waits for one shard at a time, since two processes that waited while holding could deadlock
+                for spans, timeout in ((own, 0), (todo, 0), *(([span], -1) for span in todo)):
+                    for span, table in tables(claim(spans, timeout), bar.update):
+                        self.write(span, table)
+                        locks.pop(span).release()
+                        computed += len(span)
+                        bar.update(max(0, cached + computed - bar.n))
+            finally:
+                for lock in locks.values():
+                    lock.release()
             bar.update(self.rows - bar.n)
         return computed

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from tqdm.auto import tqdm
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.evaluation.answering import Answering, Question
 from cgpo_lightning.evaluation.results import grading_columns, read_outcomes
 from cgpo_lightning.evaluation.statistics import Outcome, Outcomes, accuracy, best_by_cross_validation, difference
 from cgpo_lightning.grading import Grader, grader_name
+from cgpo_lightning.log import progress
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.problems.problem import Problem
@@ -40,10 +40,14 @@ def measure(
     questions = [Question(problem.id, ids) for problem, ids in zip(share, responder.prompt_ids(share), strict=True)]
     with (
         _decoding_with(responder, model, ranks),
-        tqdm(desc="accuracy", total=len(share), leave=False, disable=ranks.rank > 0 or None) as bar,
+        progress("accuracy", len(share), shown=ranks.rank == 0) as bar,
     ):
         answering = Answering(max_new_tokens=max_new_tokens)
-        answers = answering(responder, questions, bar.update)
+        found = {}
+        for index, answer in answering(responder, enumerate(questions)):
+            found[index] = answer
+            bar.update()
+    answers = [found[index] for index in range(len(share))]
     golds = [problem.gold for problem in share]
     with Grader() as grader:
         graded = grading_columns(golds, grader.grade([answer["response"] for answer in answers], golds))

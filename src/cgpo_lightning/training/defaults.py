@@ -30,7 +30,7 @@ def settle_defaults(trainer: Any, module: Any, data: Any, *, rounds: bool) -> No
         and not (options.rounds and options.pairs_per_step)
     ):
         samples = len(data.problems) * options.samples_per_problem
-    most = min(_MOST_ROUNDS, samples // _LEAST_SAMPLES_A_ROUND) if rounds and not single else 1
+    most = min(_MOST_ROUNDS, samples // _LEAST_SAMPLES_A_ROUND) if rounds and not (single or options.server) else 1
     options.rounds = options.rounds or max(1, most)
     unsettled = module.unset_options or not options.pairs_per_step
     verified = options.verified or (unsettled and options.pairs and _holds_trees(options.pairs))

@@ -1,0 +1,107 @@
+"""The device's part of decoding: several steps on end, with one upload before them and one wait after them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.models.tree import Packed
+from cgpo_lightning.sampling.draw import draw
+from cgpo_lightning.sampling.hardware import Graphs
+from cgpo_lightning.sampling.interface import Decoding
+from cgpo_lightning.sampling.kv_cache import KVCache, Step
+from cgpo_lightning.sampling.pages import SPARE
+from cgpo_lightning.sampling.scheduler import Row
+
+_NEVER = 2**40  # the start of a piece that only pads
+
+
+class Stepper:
+    steps_before_compiling = 4096
+    """With graphs, the blocks are compiled after this many steps. A short job would not earn that time back."""
+
+    def __init__(self, model: LanguageModel, cache: KVCache, *, graphs: bool) -> None:
+        self.model, self.cache, self.graphs, self.steps = model, cache, Graphs() if graphs else None, 0
+        self.trained = any(weight.requires_grad for weight in model.parameters())
+        self.compiled = False
+
+    def run(
+        self, rows: Sequence[Row], steps: int, decoding: Decoding
+    ) -> tuple[list[list[int]], list[list[float]], Tensor]:
+        """Each row's next tokens, their confidences, and the (B, steps, E) states that they were drawn from.
+
+        A row that ends on the way computes along, inside its own pages. The caller ignores those tokens.
+        """
+        if self.graphs and not self.compiled and self.steps >= self.steps_before_compiling:
+            self.compiled = True
+            self.forget_graphs()
+        self.steps += steps
+        step: Callable[..., Sequence[Tensor]] = partial(self.step, decoding)
+        if self.graphs:
+            step = partial(self.graphs.call, (decoding.temperature, decoding.top_p, decoding.confidences), step)
+        counters, pieces = self.inputs(rows)
+        results = []
+        for _ in range(steps):
+            counters, confidences, states = step(counters, pieces)
+            results.append((counters[:, 0], confidences, states))
+        tokens, confidences, states = (torch.stack(part, 1)[: len(rows)] for part in zip(*results, strict=True))
+        return tokens.tolist(), confidences.tolist(), states
+
+    def forget_graphs(self) -> None:
+        self.graphs = self.graphs and Graphs()
+
+    def inputs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:  # -> (B, 6), (P, 3)
+        counters, pieces, size = [], list[tuple[int, int, int]](), self.cache.page_size
+        for index, row in enumerate(rows):
+            token, position = row.ids[-1] if row.ids else int(row.request.prompt_ids[-1]), row.position
+            counters.append(
+                (token, position, len(row.ids), row.request.seed, position + row.tokens_left - 1, len(pieces))
+            )
+            pieces += [(index, page.number, n * size) for n, page in enumerate(row.pages)]
+        if self.graphs:  # pad to one of a few sizes, each with its graph
+            for index in range(len(rows), _padded(len(rows))):
+                counters.append((0, 0, 0, 0, 0, len(pieces)))
+                pieces.append((index, SPARE, 0))
+            pieces += [(0, SPARE, _NEVER)] * (_padded(len(pieces)) - len(pieces))
+        return self.model.to_device(torch.tensor(counters)), self.model.to_device(torch.tensor(pieces))
+
+    def step(self, decoding: Decoding, counters: Tensor, pieces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Draw one token for each row. This touches nothing on the host."""
+        token, position, count, seed, last_position, first_piece = counters.T.contiguous()
+        (rows, pages, starts), size = pieces.T.contiguous(), self.cache.page_size
+        cells = pages[first_piece + position // size] * size + position % size
+        attention = self.cache.attention(Step(position, cells, rows, pages, starts))
+        with self._decoding_blocks():
+            states = self.model.hidden(Packed(token[None], [], position[None]), attention).to(token.device)
+        token, confidence = draw(self.model.head.logits(states).to(token.device), seed, count, decoding)
+        following = (token, (position + 1).minimum(last_position), count + 1, seed, last_position, first_piece)
+        return torch.stack(following, 1), confidence, states
+
+    @cached_property
+    def _compiled_blocks(self) -> dict[Any, Any]:
+        return {block: torch.compile(block.forward, dynamic=True) for block in self.model.blocks}
+
+    @contextmanager
+    def _decoding_blocks(self) -> Iterator[None]:
+        """Lend each layer its store, and each block its compiled form, and leave the model as it was."""
+        loans = [(vars(module), "cgpo_store", stores) for module, stores in self.cache.stores.items()]
+        if self.compiled:
+            loans += [
+                (vars(b), "forward", form) for b, form in self._compiled_blocks.items() if "forward" not in vars(b)
+            ]
+        for attributes, name, value in loans:
+            attributes[name] = value
+        try:
+            yield
+        finally:
+            for attributes, name, _ in loans:
+                del attributes[name]
+
+
+def _padded(count: int) -> int:
+    """At most a quarter more, above 32."""
+    return count + -count % max(8, 2 ** (count.bit_length() - 3))

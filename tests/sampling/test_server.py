@@ -1,0 +1,143 @@
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from server_mock import Server
+
+from cgpo_lightning import CGPODataModule, CGPOError
+from cgpo_lightning.cli import main
+from cgpo_lightning.evaluation.evaluate import Evaluation
+from cgpo_lightning.models.source import ModelSource
+from cgpo_lightning.rewards import RolloutReward
+from cgpo_lightning.sampling import client, probe, server
+from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.sampling.remote import RemoteResponder
+from cgpo_lightning.sampling.responder import Responder
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(client, "RETRY", client.RETRY.new(total=2, backoff_factor=0, backoff_jitter=0))
+    monkeypatch.setattr(probe, "_TOKENS", 6)
+    tiny.replace_grader(
+        monkeypatch, lambda texts: [bool(text) and zlib.crc32(text.encode()) % 2 == 0 for text in texts]
+    )
+
+
+def remote(mock, folder, slots=3):
+    return RemoteResponder(f"{mock.url}/v1/", Path("cache"), ModelSource(folder), None, tiny.FP32, slots=slots)
+
+
+def evaluate(folder, url=None, **options):
+    options = {"benchmark": "arithmetic:8", "max_new_tokens": 6, "output": "out.jsonl", "server": url} | options
+    Evaluation(model=str(folder), precision=None if url else "fp32", **options).run(tiny.CPU)
+    return [row["response"] for row in tiny.read_jsonl("out.jsonl")]
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "llamacpp"])
+@pytest.mark.parametrize("threshold", [0, 0.05])
+def test_greedy_tokens_confidences_and_stops_are_those_of_the_built_in_sampler(llama, monkeypatch, kind, threshold):
+    monkeypatch.setattr(server, "_FIRST_PART", 2)
+    local = Responder(ModelSource(llama), None, tiny.FP32)
+    requests = [Request(pair["prefix_ids"], 20, seed=0) for pair in tiny.make_pairs(8)]
+    decoding = Decoding(stop_ids=local.stop_ids, temperature=0, threshold=threshold, top_tokens=0 if threshold else 4)
+    with Server(llama, kind) as mock:
+        actual, expected = remote(mock, llama).sample(requests, decoding), local.sample(requests, decoding)
+    tiny.assert_same_rows(list(map(vars, actual)), list(map(vars, expected)))
+    assert 1 < mock.most_busy <= 3 and any(c.finish == "threshold" for c in actual) == bool(threshold)
+
+
+def test_a_build_with_rollouts_outlasts_hiccups_and_goes_on_from_its_last_shard_after_an_outage(llama):
+    def build(cache):
+        options = {"problems": tiny.make_problems(6), "max_new_tokens": 8, "shard_size": 2, "candidates": 2}
+        data = CGPODataModule(
+            llama, **options, reward=RolloutReward(2), server=mock.url, decode_slots=1, cache_dir=cache
+        )
+        summary = data.build("pairs.jsonl", dtype=torch.float32)
+        return tiny.read_jsonl("pairs.jsonl"), summary
+
+    with Server(llama) as mock, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cgpo_lightning.grading.grader.marks_an_answer", lambda _: True)
+        expected, whole = build("first")
+        mock.bodies, mock.fault = [], lambda: "drop" if len(mock.bodies) > 7 else None
+        with pytest.raises(CGPOError, match=r"does not answer.*Finished shards are kept"):
+            build("second")
+        mock.bodies, mock.fault = [], lambda: {6: 503, 13: "drop", 20: 429}.get(len(mock.bodies))
+        actual, rest = build("second")
+    tiny.assert_same_rows(actual, expected)
+    assert (rest.computed["samples"], rest.generated_tokens) == (4, whole.generated_tokens)
+
+
+def test_other_weights_are_refused_also_if_they_come_with_a_restart(llama, models):
+    request, other = Request([5, 6, 7], 4, seed=0), tiny.plain_model(models(seed=1))
+    with Server(llama) as mock:
+
+        def restart():
+            mock.model, mock.fault = other, lambda: None
+            return "drop"
+
+        responder = remote(mock, llama)
+        responder.sample([request], decoding := Decoding(stop_ids=frozenset(), temperature=1))
+        mock.fault = restart
+        for sampler in (responder, remote(mock, llama)):
+            with pytest.raises(CGPOError, match="does not hold the policy"):
+                sampler.sample([request], decoding)
+
+
+def test_a_later_round_is_refused_until_the_server_holds_its_weights(llama, capsys):
+    with Server(llama) as mock:
+        options = [f"--model.policy={llama}", "--data.problems=arithmetic:24", "--data.max_new_tokens=20"]
+        options += ["--model.learning_rate=2e-5", "--trainer.precision=32-true", f"--data.server={mock.url}"]
+        with pytest.raises(SystemExit):
+            main(command := ["fit", *options, "--data.rounds=2", "--ckpt_path=last"])
+        [weights] = Path("runs").glob("*/.sampler")
+        error = capsys.readouterr().err
+        assert "still holds the weights that it had before" in error and f"Serve {weights.resolve()} there" in error
+        mock.model = tiny.plain_model(shutil.copytree(weights, "served"))
+        main(command)
+    assert "Round 2 of 2" in capsys.readouterr().out
+    assert mock.url not in "".join(path.read_text() for path in weights.parent.glob("model/[cR]*[nd]"))
+
+
+def test_evaluate_needs_no_weights_and_never_reuses_the_responses_of_other_weights(llama, models, monkeypatch):
+    bare = Path(shutil.copytree(llama, "bare", ignore=shutil.ignore_patterns("*.safetensors")))
+    with Server(llama) as mock:
+        mock.key = "secret"
+        with pytest.raises(CGPOError, match="Set its key in CGPO_SERVER_KEY"):
+            evaluate(bare, mock.url)
+        monkeypatch.setenv("CGPO_SERVER_KEY", "secret")
+        with pytest.raises(CGPOError, match="give its name there as --server_model"):
+            evaluate(bare, mock.url)
+        assert evaluate(bare, mock.url, server_model=llama) == evaluate(llama)
+        mock.bodies = []
+        evaluate(llama, mock.url)
+        assert all(body.get("logprobs") for body in mock.bodies)  # only the probe
+        mock.model = tiny.plain_model(models(seed=1))
+        assert evaluate(llama, mock.url) == evaluate(models(seed=1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "message"),
+    [("old", None, "take `return_token_ids`"), ("vllm", 400, "400.*out of order"), ("vllm", 307, "status 307")],
+)
+def test_a_reply_that_cannot_be_used_is_named(llama, kind, status, message):
+    with Server(llama, kind) as mock, pytest.raises(CGPOError, match=message):
+        mock.fault = lambda: status
+        evaluate(llama, mock.url)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"url": "localhost:8000"}, "must be a URL"),
+        ({"url": "http://me:secret@localhost"}, "cannot hold a password"),
+        ({"url": "http://localhost", "quantization": "4bit"}, "quantization has no effect"),
+        ({"server_model": "m"}, "no effect without server"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(llama, options, message):
+    with pytest.raises(CGPOError, match=message):
+        evaluate(llama, **options)

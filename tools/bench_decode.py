@@ -1,0 +1,105 @@
+"""Time the sampler beside that of another checkout, and beside llama.cpp's server.
+
+Each case runs in a process of its own. Memory is how far the peak rises over the loaded model.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import llama_server
+import numpy as np
+import psutil
+import torch
+from workloads import make_pairs
+
+from cgpo_lightning.models.memory import peak_memory_gib
+from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
+from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.sampling.responder import Responder
+
+CASES = ("limit of 256", "limit of 32,768", "32 continuations of 2,000 tokens", "rollouts", "64 sequences")
+LLAMA_SETTINGS = (["-fa", "on", "-no-kvu"], ["-fa", "off", "-no-kvu"])
+
+
+def workload(case, vocabulary):
+    """The requests, and the ids that stop them."""
+    pairs = list(make_pairs("maths", 64, vocabulary, seed=7))
+    prompts = [pair["prefix_ids"][: pair["prompt_length"]] for pair in pairs]
+    if case.startswith("limit"):  # a fifth of all tokens stop a response, so that responses are short
+        limit = int(case.split()[-1].replace(",", ""))
+        return [Request(ids[-30:], limit, n) for n, ids in enumerate(prompts * 4)], range(0, vocabulary, 5)
+    rng = np.random.default_rng(7)
+    if case == "rollouts":  # 8 candidates and 4 rollouts at each fork
+        starts = [[*pair["prefix_ids"], 100 + token] for pair in pairs[:8] for token in range(8) for _ in range(4)]
+        return [Request(ids, 1 + int(rng.gamma(4, 22)), n) for n, ids in enumerate(starts)], ()
+    if case == "64 sequences":
+        return [Request(ids, 64, n) for n, ids in enumerate(prompts)], ()
+    prefix = rng.integers(10, vocabulary, 2000).tolist()
+    return [Request([*prefix, 100 + n], 48, n) for n in range(32)], ()
+
+
+def measure(model, case):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    responder = Responder(ModelSource(model), None, Placement(device, fastest_dtype(device)))
+    requests, stops = workload(case, responder.source.vocabulary_size)
+    decoding = Decoding(stop_ids=frozenset(stops), temperature=0.7)
+    responder.sample([Request([5] * 16, 2, 0)], decoding)
+    before, start = psutil.Process().memory_info().rss / 2**30 if device.type == "cpu" else 0, time.perf_counter()
+    tokens = sum(len(completion.ids) for completion in responder.sample(requests, decoding))
+    result = {"seconds": time.perf_counter() - start, "tokens": tokens, "gib": peak_memory_gib(device) - before}
+    table = getattr(responder.sampler, "table", None)
+    held = table.touched * table.page_size if table else sum(len(r.prompt_ids) + r.max_new_tokens for r in requests)
+    return result | {"cache": held}
+
+
+def llama_cpp_seconds(options, settings):
+    requests, _ = workload("64 sequences", ModelSource(options.model).vocabulary_size)
+    sizes = ["-np", 64, "-c", 64 * 256, "-t", os.cpu_count(), "-cram", 0]
+    with llama_server.running(options.llama_server, options.gguf, *sizes, *settings) as url:
+
+        def ask(request):
+            body = {"prompt": request.prompt_ids, "n_predict": request.max_new_tokens, "ignore_eos": True}
+            return llama_server.ask(url, "completion", body | {"temperature": 0.7, "samplers": ["temperature"]})
+
+        start = time.perf_counter()
+        with ThreadPoolExecutor(64) as pool:
+            assert all(reply["tokens_predicted"] == 64 for reply in pool.map(ask, requests))
+        return time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=CASES)
+    parser.add_argument("--other", type=Path, help="another checkout of this project")
+    parser.add_argument("--gguf", help="the same model for llama.cpp")
+    parser.add_argument("--llama_server", default="llama-server")
+    options = parser.parse_args()
+    print("| case | side | seconds | tokens | GiB | tokens of cache |\n|---|---|---|---|---|---|")
+    sides = {"ours": {}} | ({"other": {"PYTHONPATH": str(options.other / "src")}} if options.other else {})
+    for case in options.cases:
+        for side, paths in sides.items():
+            command = [sys.executable, __file__, "measure", options.model, case]
+            output = subprocess.run(command, env=os.environ | paths, capture_output=True, text=True, check=True).stdout
+            row = "{seconds:.1f} | {tokens:,} | {gib:.2f} | {cache:,}".format(**json.loads(output.splitlines()[-1]))
+            print(f"| {case} | {side} | {row} |", flush=True)
+    for settings in LLAMA_SETTINGS if options.gguf else ():
+        print(
+            f"| 64 sequences | llama-server {' '.join(settings)} | {llama_cpp_seconds(options, settings):.1f} | | | |"
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["measure"]:
+        import cgpo_lightning
+
+        getattr(cgpo_lightning, "tune_process", bool)()  # earlier checkouts make these settings as they load a model
+        print(json.dumps(measure(*sys.argv[2:])))
+    else:
+        main()
