@@ -1,4 +1,4 @@
-"""Time the sampler beside that of another checkout, and beside llama.cpp's server.
+"""Time the sampler on a CPU, beside that of another checkout, and beside llama.cpp's server.
 
 Each case runs in a process of its own. Memory is how far the peak rises over the loaded model.
 """
@@ -6,6 +6,7 @@ Each case runs in a process of its own. Memory is how far the peak rises over th
 import argparse
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -18,10 +19,10 @@ import psutil
 import torch
 from workloads import make_pairs
 
-from cgpo_lightning.models.memory import peak_memory_gib
+from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
+from cgpo_lightning.sampling.decode import DecodeLoop
 from cgpo_lightning.sampling.interface import Decoding, Request
-from cgpo_lightning.sampling.responder import Responder
 
 CASES = ("limit of 256", "limit of 32,768", "32 continuations of 2,000 tokens", "rollouts", "64 sequences")
 LLAMA_SETTINGS = (["-fa", "on", "-no-kvu"], ["-fa", "off", "-no-kvu"])
@@ -45,15 +46,16 @@ def workload(case, vocabulary):
 
 
 def measure(model, case):
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    responder = Responder(ModelSource(model), None, Placement(device, fastest_dtype(device)))
-    requests, stops = workload(case, responder.source.vocabulary_size)
+    source, placement = ModelSource(model), Placement(torch.device("cpu"), fastest_dtype(torch.device("cpu")))
+    sampler = DecodeLoop(LanguageModel(source.load(placement), placement).requires_grad_(False).choose_path())
+    requests, stops = workload(case, source.vocabulary_size)
     decoding = Decoding(stop_ids=frozenset(stops), temperature=0.7)
-    responder.sample([Request([5] * 16, 2, 0)], decoding)
-    before, start = psutil.Process().memory_info().rss / 2**30 if device.type == "cpu" else 0, time.perf_counter()
-    tokens = sum(len(completion.ids) for completion in responder.sample(requests, decoding))
-    result = {"seconds": time.perf_counter() - start, "tokens": tokens, "gib": peak_memory_gib(device) - before}
-    table = getattr(responder.sampler, "table", None)
+    sampler.sample([Request([5] * 16, 2, 0)], decoding)
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    tokens = sum(len(completion.ids) for completion in sampler.sample(requests, decoding))
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    result = {"seconds": seconds, "tokens": tokens, "gib": (peak - before) / 2**30}
+    table = getattr(sampler, "table", None)
     held = table.touched * table.page_size if table else sum(len(r.prompt_ids) + r.max_new_tokens for r in requests)
     return result | {"cache": held}
 
@@ -86,7 +88,9 @@ def main():
     for case in options.cases:
         for side, paths in sides.items():
             command = [sys.executable, __file__, "measure", options.model, case]
-            output = subprocess.run(command, env=os.environ | paths, capture_output=True, text=True, check=True).stdout
+            output = subprocess.run(
+                command, env=os.environ | paths, stdout=subprocess.PIPE, text=True, check=True
+            ).stdout
             row = "{seconds:.1f} | {tokens:,} | {gib:.2f} | {cache:,}".format(**json.loads(output.splitlines()[-1]))
             print(f"| {case} | {side} | {row} |", flush=True)
     for settings in LLAMA_SETTINGS if options.gguf else ():

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 from cgpo_lightning import CGPOError
 from cgpo_lightning.models.attention import FLASH_ATTN, TORCH_FLASH
 from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.sampling import decode, stepper
+from cgpo_lightning.sampling import bag_cache, decode, stepper
 from cgpo_lightning.sampling.draw import draw, top_tokens
 from cgpo_lightning.sampling.generate import GenerateLoop
 from cgpo_lightning.sampling.interface import Decoding, Request
@@ -101,6 +101,19 @@ def test_continuations_start_from_the_pages_of_their_sample_and_a_limit_reserves
     assert sizes == [32] and sampler.table.touched == 15 + 32
     alone = [decode.DecodeLoop(model).sample([request], decoding)[0].confidences[0] for request in requests[:3]]
     assert [completion.confidences[0] for completion in completions[:3]] == pytest.approx(alone, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_pages_that_many_rows_share_give_what_each_row_gets_alone(models, monkeypatch, kind):
+    model, rng, seen = tiny.fast_model(models(kind)), np.random.default_rng(0), []
+    template, forks = rng.integers(50, 300, 9).tolist(), ((20, 9), (20, 13), (33, 10), (5, 2))
+    prefixes = [ids for n, count in forks for ids in [template + rng.integers(50, 300, n).tolist()] * count]
+    requests = [Request([*ids, 60 + n % 3], 3 + n % 7, seed=n) for n, ids in enumerate(prefixes)]
+    expected, find = decode.DecodeLoop(model, 7).sample(requests, DECODING), bag_cache.find_shared_pages
+    monkeypatch.setattr(bag_cache, "find_shared_pages", lambda table: seen.append(find(table)) or seen[-1])
+    actual = decode.DecodeLoop(model, page_size=4).sample(requests, DECODING)
+    tiny.assert_same_rows(list(map(vars, actual)), list(map(vars, expected)))
+    assert [shared.rows.shape for shared in seen[0]] == [(2, 13), (1, 10)]
 
 
 def test_requests_are_read_only_as_there_is_room_and_an_interrupted_call_leaves_no_wrong_page(llama):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from cgpo_lightning.models.attention import Attention, Layer, widened
 from cgpo_lightning.sampling.kv_cache import KVCache, Step
+from cgpo_lightning.sampling.shared_pages import SharedPages, find_shared_pages
 
 
 @dataclass
@@ -26,6 +27,8 @@ class _Bags:
     key_offsets: Tensor
     value_rows: Tensor
     value_offsets: Tensor
+    shared: list[SharedPages]
+    """These pages are in no bag."""
 
 
 class BagCache(KVCache):
@@ -44,16 +47,22 @@ class BagCache(KVCache):
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self.write(layer.module, step.cells, k, v)
             keys, values = self.stores[layer.module]
-            q = q.to(keys.dtype)
+            q = q.to(keys.dtype) * layer.scale
             if (kind := (layer.window, q.shape, q.dtype, k.shape, k.device)) not in plans:
                 plans[kind] = self._plan(step, layer.window, q, k.shape[1])
             bags = plans[kind]
-            entries = (q * layer.scale).flatten(0, 1).index_select(0, bags.page_lines).flatten()
+            entries = q.flatten(0, 1).index_select(0, bags.page_lines).flatten()
             scores = _bag(keys, bags.key_rows, bags.key_offsets, entries).view(*q.shape[:2], -1)
+            for shared in bags.shared:
+                shared.score(scores, q, keys)
             if layer.softcap:
                 scores = (scores / layer.softcap).tanh() * layer.softcap
-            weights = scores.add_(bags.mask).softmax(-1).view(-1, self.page_size).index_select(0, bags.pages)
-            return _bag(values, bags.value_rows, bags.value_offsets, weights.flatten()).unflatten(0, q.shape[:2])
+            weights = scores.add_(bags.mask).softmax(-1)
+            own = weights.view(-1, self.page_size).index_select(0, bags.pages).flatten()
+            out = _bag(values, bags.value_rows, bags.value_offsets, own).unflatten(0, q.shape[:2])
+            for shared in bags.shared:
+                shared.add_values(out, weights, values)
+            return out
 
         return attend
 
@@ -65,16 +74,22 @@ class BagCache(KVCache):
         alive = (age >= 0) & (age < (window or width))
         table = step.pages.new_zeros(count, width // page).index_put_((step.rows, step.starts // page), step.pages)
 
-        live = alive.unflatten(1, (-1, page)).any(-1).repeat_interleave(query_heads, 0)
+        table, live = table.to(device), alive.unflatten(1, (-1, page)).any(-1)
+        groups = [] if 0 < window < width else find_shared_pages(table)
+        for shared in groups:
+            live[shared.members, : shared.length] = False
+        live = live.repeat_interleave(query_heads, 0)
         page_lines, numbers = live.nonzero(as_tuple=True)
         head = page_lines % query_heads // (query_heads // heads)
-        stored = (table.to(device)[page_lines // query_heads, numbers] * heads + head).to(dtype)[:, None]
+        stored = (table[page_lines // query_heads, numbers] * heads + head).to(dtype)[:, None]
         key_rows, value_rows = (
             (stored * n + torch.arange(n, dtype=dtype, device=device)).flatten() for n in (size, page)
         )
         before = F.pad(live.flatten().cumsum(0), (1, 0)).to(dtype)
         pages, mask = page_lines * live.shape[1] + numbers, alive[:, None].to(q.dtype).log()
-        return _Bags(pages, page_lines, mask, key_rows, before * size, value_rows, before[:: live.shape[1]] * page)
+        return _Bags(
+            pages, page_lines, mask, key_rows, before * size, value_rows, before[:: live.shape[1]] * page, groups
+        )
 
 
 def _bag(store: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
