@@ -1,20 +1,31 @@
 import os
 
 # Set before the libraries load. Tests run two at a time, and must neither reach the network nor a user's cache.
-os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "CUDA_VISIBLE_DEVICES": ""}
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 os.environ |= {"TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
 
 import pytest
 import tiny
+import torch
 from hypothesis import settings
+
+if HAS_GPU := torch.cuda.is_available():
+    torch.cuda.init()  # before any test changes CUDA_VISIBLE_DEVICES
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, request):
+    """Tests marked `gpu` run on one if there is one. The others expect the CPU's exact numbers, and see none."""
     before = os.environ.copy()
+    if HAS_GPU and request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(tiny, "DEVICE", torch.device("cuda", 0))
+    else:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     monkeypatch.chdir(tmp_path)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     yield

@@ -45,7 +45,7 @@ def _flash_attn(*arguments, softmax_scale, causal, window_size, softcap):
 
 
 def install(monkeypatch, kernel):
-    monkeypatch.setattr(backbone, "choose_kernel", lambda *_: kernel)
+    monkeypatch.setattr(backbone, "usable_kernels", lambda *_: [kernel])
     monkeypatch.setattr(attention, "torch_flash", _torch_flash)
     monkeypatch.setattr(flash_cache, "torch_flash", _torch_flash)
     module = types.ModuleType("flash_attn")

@@ -3,6 +3,7 @@
 import csv
 import glob
 import importlib
+import json
 import re
 import shlex
 import shutil
@@ -74,10 +75,13 @@ def test_links_lead_somewhere(page):
     not (shutil.which("g++") and Path(sysconfig.get_config_h_filename()).with_name("Python.h").exists()),
     reason="torch.compile on a CPU needs g++ and Python's headers",
 )
-def test_the_gpu_check_passes_at_toy_size_and_names_what_it_skipped():
-    output = tiny.finish(tiny.start(ROOT / "tools/gpu_check.py", "--device=cpu"))
-    assert set(re.findall(r"(?m)^skipped (.*?)  ", output)) == {
+def test_the_doctor_passes_at_toy_size_and_names_what_it_skipped():
+    tiny.finish(tiny.start(ROOT / "tools/gpu_check.py", "--device=cpu", f"--results={Path.cwd()}/results.json"))
+    [result] = json.loads(Path("results.json").read_text()).values()
+    assert len(re.findall(r"(?m)^ok ", result["output"])) == 9
+    assert set(re.findall(r"(?m)^skipped (.*?)  ", result["output"])) == {
         "attention: PyTorch flash",
         "attention: flash-attn",
         "decoding: CUDA graphs",
+        "decoding: compiled",
     }

@@ -23,7 +23,8 @@ from cgpo_lightning.grading import Grader, Verdicts
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.source import ModelSource, Placement
 
-CPU = torch.device("cpu")
+CPU = DEVICE = torch.device("cpu")
+"""DEVICE is the GPU in tests that are marked `gpu`, if there is one."""
 FP32, BF16 = Placement(CPU, torch.float32), Placement(CPU, torch.bfloat16)
 VOCABULARY, BOS, EOS, END_OF_TURN = 320, 0, 1, 2
 STOP_IDS = [EOS, END_OF_TURN, *range(40, 50)]  # enough of them for a random model to stop now and then
@@ -105,6 +106,7 @@ def plain_model(folder, dtype=torch.float32):
 
 
 def fast_model(folder, placement=FP32):
+    placement = Placement(DEVICE, placement.dtype)
     return LanguageModel(ModelSource(folder).load(placement), placement).choose_path()
 
 
@@ -177,7 +179,7 @@ def saved_weights(folder):
 def relative_error(actual, expected, start=None):
     """Of all tensors as one vector. With `start`, relative to the update from there."""
     assert actual.keys() == expected.keys()
-    error = sum((actual[name].double() - expected[name]).square().sum() for name in expected)
+    error = sum((actual[name].cpu().double() - expected[name]).square().sum() for name in expected)
     size = sum((expected[name].double() - (start[name] if start else 0)).square().sum() for name in expected)
     return (error / size).sqrt().item()
 
@@ -193,7 +195,10 @@ def assert_is_rounded(exported, weights):
 
 
 def full_tensors(tensors):
-    return {name: (t.full_tensor() if hasattr(t, "full_tensor") else t).detach().clone() for name, t in tensors.items()}
+    return {
+        name: (t.full_tensor() if hasattr(t, "full_tensor") else t).detach().cpu().clone()
+        for name, t in tensors.items()
+    }
 
 
 def weights(module):
@@ -215,7 +220,7 @@ class Gradients(Callback):
 
 def make_trainer(**options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    defaults = {"accelerator": "cpu", "default_root_dir": "runs", "enable_checkpointing": False}
+    defaults = {"accelerator": DEVICE.type, "devices": 1, "default_root_dir": "runs", "enable_checkpointing": False}
     return Trainer(**quiet | defaults | options)
 
 

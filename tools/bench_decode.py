@@ -17,7 +17,6 @@ import llama_server
 import numpy as np
 import psutil
 import torch
-from workloads import make_pairs
 
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
@@ -30,6 +29,8 @@ LLAMA_SETTINGS = (["-fa", "on", "-no-kvu"], ["-fa", "off", "-no-kvu"])
 
 def workload(case, vocabulary):
     """The requests, and the ids that stop them."""
+    from cgpo_lightning.doctor.workloads import make_pairs  # here, since the other checkout may not have it
+
     pairs = list(make_pairs("maths", 64, vocabulary, seed=7))
     prompts = [pair["prefix_ids"][: pair["prompt_length"]] for pair in pairs]
     if case.startswith("limit"):  # a fifth of all tokens stop a response, so that responses are short
@@ -45,10 +46,10 @@ def workload(case, vocabulary):
     return [Request([*prefix, 100 + n], 48, n) for n in range(32)], ()
 
 
-def measure(model, case):
+def measure(model, requests, stops):
     source, placement = ModelSource(model), Placement(torch.device("cpu"), fastest_dtype(torch.device("cpu")))
     sampler = DecodeLoop(LanguageModel(source.load(placement), placement).requires_grad_(False).choose_path())
-    requests, stops = workload(case, source.vocabulary_size)
+    requests = [Request(*request) for request in requests]
     decoding = Decoding(stop_ids=frozenset(stops), temperature=0.7)
     sampler.sample([Request([5] * 16, 2, 0)], decoding)
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
@@ -86,10 +87,12 @@ def main():
     print("| case | side | seconds | tokens | GiB | tokens of cache |\n|---|---|---|---|---|---|")
     sides = {"ours": {}} | ({"other": {"PYTHONPATH": str(options.other / "src")}} if options.other else {})
     for case in options.cases:
+        requests, stops = workload(case, ModelSource(options.model).vocabulary_size)
+        job = json.dumps([options.model, [[r.prompt_ids, r.max_new_tokens, r.seed] for r in requests], list(stops)])
         for side, paths in sides.items():
-            command = [sys.executable, __file__, "measure", options.model, case]
+            command = [sys.executable, __file__, "measure"]
             output = subprocess.run(
-                command, env=os.environ | paths, stdout=subprocess.PIPE, text=True, check=True
+                command, input=job, env=os.environ | paths, stdout=subprocess.PIPE, text=True, check=True
             ).stdout
             row = "{seconds:.1f} | {tokens:,} | {gib:.2f} | {cache:,}".format(**json.loads(output.splitlines()[-1]))
             print(f"| {case} | {side} | {row} |", flush=True)
@@ -104,6 +107,6 @@ if __name__ == "__main__":
         import cgpo_lightning
 
         getattr(cgpo_lightning, "tune_process", bool)()  # earlier checkouts make these settings as they load a model
-        print(json.dumps(measure(*sys.argv[2:])))
+        print(json.dumps(measure(*json.load(sys.stdin))))
     else:
         main()

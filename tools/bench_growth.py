@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from benchmark import run_side, run_verb
-from workloads import make_pairs, save_random_model
 
+from cgpo_lightning.doctor.workloads import make_pairs, save_random_model
 from cgpo_lightning.storage.tables import write_jsonl
 
 

@@ -15,8 +15,8 @@ from itertools import islice
 from pathlib import Path
 
 from transformers import AutoConfig
-from workloads import make_pairs
 
+from cgpo_lightning.doctor.workloads import make_pairs
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.storage.tables import write_jsonl
 
@@ -198,6 +198,11 @@ class Bench:
         share = self.side("decode_bandwidth", rows=rows)["bytes"] / self.limit["bytes"]
         print(f"Steady steps of {rows} sequences read memory at {share:.0%} of the measured rate.")
         self.rates["decode"] = ours["tokens"] / ours["seconds"]
+        print(f"Ours decodes {self.rates['decode']:,.0f} tokens/s.")
+
+    def long(self):
+        run = self.side("decode", side="ours", count=160, size=0, length=8000)
+        print(f"\nDecoding 160 responses of 8,000 tokens: {run['tokens'] / run['seconds']:,.0f} tokens/s.")
 
     def project(self):
         if {"maths", "reward", "decode"} <= self.rates.keys():  # a 180-token response and two 55-token branches
@@ -213,12 +218,12 @@ def versus(what, ours, peers, key):
 def main():
     stages = ["train", "fit", "reward", "decode", "build", "evaluate"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stages", nargs="+", choices=stages, default=stages)
+    parser.add_argument("--stages", nargs="+", choices=[*stages, "long"], default=stages)
     parser.add_argument("--workloads", nargs="+", choices=TRAINING, default=list(TRAINING))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16", help="of the train stage")
     parser.add_argument("--model", help="a hub id or folder; by default SmolLM2-135M-Instruct")
-    parser.add_argument("--shape", choices=["7b", "small", "toy"], help="random weights of this shape instead")
+    parser.add_argument("--shape", choices=["7b", "r1-7b", "small", "toy"], help="random weights of this shape instead")
     parser.add_argument("--pairs", type=int, help="pairs in the timed step")
     parser.add_argument("--variants", default="[]", help='more rows of ours on maths, such as [{"compile": true}]')
     parser.add_argument("--problems", default="gsm8k", help="a benchmark or file, for build and evaluate")

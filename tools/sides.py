@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import peers
 import torch
-from workloads import make_pairs, save_random_model
 
 from cgpo_lightning import tune_process
+from cgpo_lightning.doctor.workloads import make_pairs, save_random_model
 from cgpo_lightning.models.memory import peak_memory_gib
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.problems.problem import Problem
@@ -139,12 +139,12 @@ def evaluate(model, device, problems, max_new_tokens, size, scratch):
         return {"correct": sum(grader.grade(texts, [row.gold for row in rows]))}
 
 
-def decode(side, model, device, count, size, **_):
-    """Responses of the maths workload's lengths, forced."""
+def decode(side, model, device, count, size, length=None, **_):
+    """Responses of this length or else of the maths workload's lengths, forced."""
     source = ModelSource(model)
     pairs = list(make_pairs("maths", count, source.vocabulary_size))
     prompts = [pair["prefix_ids"][: pair["prompt_length"]] for pair in pairs]
-    limits = [len(pair["prefix_ids"] + pair["chosen_ids"]) - pair["prompt_length"] for pair in pairs]
+    limits = [length or len(pair["prefix_ids"] + pair["chosen_ids"]) - pair["prompt_length"] for pair in pairs]
     if side == "generate":
         generator = peers.Generator(model, size, device, [])
         start = peers.now(device)

@@ -14,6 +14,7 @@ from cgpo_lightning.errors import CGPOError, first_line
 from cgpo_lightning.stopping import Stopped, exit_for, handle_signals, stop_now
 
 VERBS = {
+    "plan": ("planning", "estimate a fit's memory, time and cost, with no GPU and no weights"),
     "fit": ("training", "build or reuse pairs, train, and export a Hugging Face model"),
     "validate": ("training", "measure the loss and accuracy of a model or checkpoint on held-out data"),
     "build": ("training", "build pairs with fit's config and write them to a file, without training"),
@@ -22,6 +23,7 @@ VERBS = {
     "grade": ("functions", "grade responses that were made elsewhere"),
     "compare": ("functions", "compare results, with paired intervals and p-values"),
     "report": ("functions", "write the HTML page of a run or a pairs file"),
+    "doctor": ("functions", "check this machine's GPU against the plain implementations"),
     "cache": ("functions", "show what the cache holds, or clear it"),
     "configs": ("functions", "list the shipped configs, or copy them"),
 }

@@ -5,6 +5,7 @@ import signal
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -18,6 +19,7 @@ from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.grading import require_gradable
 from cgpo_lightning.log import log
+from cgpo_lightning.models.devices import default_device
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, fastest_dtype
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import Summary, kept_pairs, write_pairs
@@ -43,6 +45,8 @@ from cgpo_lightning.training.strategy import compute_dtype
 class CGPODataModule(LightningDataModule):
     trainer: Any
     _lock: Any = None
+    _trial: int | None = None
+    """Under `fast_dev_run`, the number of problems or pairs that are used."""
 
     def __init__(
         self, policy: str, run_dir: str | None = None, trust_remote_code: bool = False, **options: Any
@@ -130,8 +134,21 @@ class CGPODataModule(LightningDataModule):
         responder = self.responder(placement, self._sampled_from, building=True)
         job = ranks.first(uuid.uuid4().hex)
         recipe = VerifiedBuild if self.options.verified else PaperBuild
+        options = (
+            replace(self.options, limit=min(self._trial, self.options.limit or self._trial))
+            if self._trial
+            else self.options
+        )
         build = recipe(
-            self.options, responder, self.seed, self.problems, held_out, ranks.rank, ranks.size, self.round, job
+            options,
+            responder,
+            self.seed,
+            self.problems[: self._trial],
+            held_out,
+            ranks.rank,
+            ranks.size,
+            self.round,
+            job,
         )
         drafts = ready_made_drafts(build) if self.options.pairs else build.drafts()
         return build, kept_pairs(drafts, build.summary)
@@ -140,7 +157,7 @@ class CGPODataModule(LightningDataModule):
     def _ranks(self) -> Ranks:
         if self.trainer:
             return Ranks.of(self.trainer)
-        return Ranks(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        return Ranks(default_device())
 
     @property
     def would_sample(self) -> bool:
@@ -180,6 +197,16 @@ class CGPODataModule(LightningDataModule):
         if self._ranks.rank == 0:
             with atomic(self.run.pairs) as draft:
                 shutil.copyfile(earlier.pairs, draft)
+
+    def start_trial(self, steps: int) -> None:
+        """Build only what `fast_dev_run` needs for this many steps. With 0, go back to all the data, in a new run."""
+        if self._trial:
+            for name in ("store", "order", "run", "validation_problems"):
+                vars(self).pop(name, None)
+        self._trial = None
+        if steps and "store" not in vars(self) and not self.run_dir:
+            self._trial = max(32, -(-steps * self._step_size // self.options.samples_per_problem))
+            self.validation_problems = self.validation_problems[:8]
 
     def start_round(self, part: Round, model: ModelSource | None = None) -> None:
         """Turn to another round. `model` samples its pairs, unless the run holds them already."""

@@ -15,6 +15,8 @@ from cgpo_lightning.callbacks.metrics import Metrics
 from cgpo_lightning.callbacks.reference import ReferenceScores
 from cgpo_lightning.callbacks.run_folder import RunFolder
 from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.log import log
+from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.storage.tables import plain_value
 from cgpo_lightning.training import export, gradients, optimizers
@@ -71,7 +73,16 @@ class CGPOModule(LightningModule):
 
     def training_step(self, step: Step, batch_idx: int = 0) -> Tensor:
         """The mean loss of a whole optimizer step, with the gradients of all its micro-batches."""
-        return gradients.as_one_loss(self, lambda: self._run(step, "train"), every_weight=self.model.ranks.size > 1)
+        several = self.model.ranks.size > 1
+        while True:
+            try:
+                return gradients.as_one_loss(self, lambda: self._run(step, "train"), every_weight=several)
+            except torch.OutOfMemoryError:  # other ranks would be left waiting, so only a single device tries again
+                if several or not self.model.halve_budget(by_problem=step.by_problem):
+                    raise
+            release_memory()
+            budget = self.model.token_budget(by_problem=step.by_problem)
+            log.warning("Out of memory. The step is repeated with micro-batches of %d tokens.", budget)
 
     def validation_step(self, step: Step, batch_idx: int = 0) -> Tensor | None:
         return self._run(step, "val") if step.examples else None

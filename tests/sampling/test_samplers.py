@@ -19,6 +19,7 @@ from cgpo_lightning.sampling.kv_cache import KVCache
 from cgpo_lightning.sampling.responder import make_sampler
 from cgpo_lightning.sampling.scheduler import Scheduler
 
+pytestmark = pytest.mark.gpu
 STOPS = frozenset(tiny.STOP_IDS[:4])
 DECODING = Decoding(stop_ids=STOPS, temperature=0.7, top_tokens=8)
 

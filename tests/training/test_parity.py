@@ -9,6 +9,8 @@ from cgpo_lightning.method import Branches
 from cgpo_lightning.training.optimizers import learning_rate
 from cgpo_lightning.training.options import ModelOptions
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_loss_gradients_and_updates_equal_plain_dpo_at_any_token_budget(models, kind):

@@ -8,12 +8,14 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
+from cgpo_lightning.models.devices import describe
 from cgpo_lightning.sharing import shareable
 from cgpo_lightning.training.accuracy import require_same_problems
 from cgpo_lightning.training.checkpoint_io import FolderCheckpointIO
-from cgpo_lightning.training.checks import check_setup
+from cgpo_lightning.training.checks import check_memory, check_setup
 from cgpo_lightning.training.defaults import settle_defaults
 from cgpo_lightning.training.record import run_record
+from cgpo_lightning.training.strategy import compute_dtype
 
 
 class RunFolder(Callback):
@@ -25,7 +27,12 @@ class RunFolder(Callback):
         check_setup(trainer, pl_module, data)
         settle_defaults(trainer, pl_module, data, rounds=False)
         pl_module.save_hyperparameters({}, logger=False)  # `_log_options` logs them, less what is private
+        data.start_trial(int(trainer.fast_dev_run))
+        if not data.round.number or trainer.ckpt_path:
+            log.info("%s", describe(trainer.strategy.root_device, compute_dtype(trainer.precision), trainer.world_size))
+        check_memory(trainer, pl_module, data)
         store, part = data.store, data.round  # this builds the pairs, before the weights for training are loaded
+        check_memory(trainer, pl_module, data)  # now with the longest pair that there is
         log.info("%s\nRun folder: %s", store.summary, data.run.folder)
         if stage == "fit":
             data.lock_run()
@@ -73,6 +80,9 @@ class RunFolder(Callback):
             trainer.datamodule.unlock_run()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero:  # running out of memory may have lowered it
+            data = trainer.datamodule
+            data.run.note(token_budget=pl_module.model.token_budget(by_problem=data.options.group_by_problem))
         pl_module.zero_grad()  # Lightning would copy the last step's gradients to the host
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:

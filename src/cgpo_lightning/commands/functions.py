@@ -17,6 +17,7 @@ _TARGETS = {
     "grade": "evaluation.grade.grade",
     "compare": "evaluation.compare.compare",
     "report": "report.page.report",
+    "doctor": "doctor.doctor.doctor",
     "cache": "commands.functions.cache",
     "configs": "commands.functions.configs",
 }
@@ -54,7 +55,7 @@ def _evaluate_on_every_gpu(evaluation: Any) -> None:
     if torch.cuda.device_count() < 2 or evaluation.spread or evaluation.server:
         evaluation.run()
         return
-    from cgpo_lightning.commands.training import launched
+    from cgpo_lightning.commands.launching import launched
 
     with launched(accelerator="cuda", devices="auto") as ranks:
         evaluation.run(ranks.device, ranks.rank, ranks.size)

@@ -2,33 +2,33 @@
 
 import os
 import shlex
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import yaml
-from lightning.fabric import Fabric
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import LambdaCallback, TQDMProgressBar
+from lightning.pytorch.callbacks import LambdaCallback, TQDMProgressBar, WeightAveraging
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from transformers.utils.logging import disable_progress_bar
 
 from cgpo_lightning import pipeline
 from cgpo_lightning.callbacks.saving import RunCheckpoint
 from cgpo_lightning.callbacks.tracking import Tracking, WandbOptions
+from cgpo_lightning.commands.launching import cluster_plugins, launched, quiet_unless_first
 from cgpo_lightning.commands.parsing import names_a_class, one_line_errors, parser_options, resolve_configs
 from cgpo_lightning.commands.process import tune_process
 from cgpo_lightning.datamodule import CGPODataModule
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.log import log
+from cgpo_lightning.models.devices import default_device, describe
+from cgpo_lightning.models.memory import free_memory
 from cgpo_lightning.models.source import fastest_dtype
 from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.problems.checker import checker_name
 from cgpo_lightning.storage.atomic import write_text
-from cgpo_lightning.training.ranks import Ranks
+from cgpo_lightning.training.fitting import Fit, require_room_to_build
 from cgpo_lightning.training.strategy import TIMEOUT, CGPOStrategy, compute_dtype
 
 _TRAINER_DEFAULTS = {
@@ -47,24 +47,6 @@ def run(verb: str, arguments: list[str]) -> None:
     with one_line_errors(verb):
         command = Command(verb, arguments)
     getattr(command, verb)()
-
-
-@contextmanager
-def launched(**hardware: Any) -> Iterator[Ranks]:
-    """Start a process for each device, for work that needs no Trainer."""
-    fabric = Fabric(**hardware)
-    fabric.launch()
-    _quiet_unless_first(fabric.global_rank)
-    try:
-        yield Ranks.of(fabric)
-    except BaseException:
-        for process in getattr(fabric.strategy.launcher, "procs", ()):
-            process.send_signal(signal.SIGKILL)
-        raise
-
-
-def _quiet_unless_first(rank: int) -> None:
-    log.disabled = rank > 0
 
 
 class Command(LightningCLI):
@@ -110,13 +92,19 @@ class Command(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = config = parser.parse_args(self.arguments)
-        if config.trainer.accelerator == "auto":
-            config.trainer.accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+        device = self.choose_device()
         if config.trainer.precision is None:
-            on_gpu = config.trainer.accelerator in ("cuda", "gpu") and torch.cuda.is_available()
-            native = fastest_dtype(torch.device("cuda" if on_gpu else "cpu")) == torch.bfloat16
+            native = not device or fastest_dtype(device) == torch.bfloat16
             config.trainer.precision = "bf16-mixed" if native else "32-true"
         self.dtype = compute_dtype(config.trainer.precision)
+
+    def choose_device(self) -> torch.device | None:
+        """None stands for a card that is not at hand."""
+        trainer = self.config.trainer
+        device = default_device() if trainer.accelerator in ("auto", "cuda", "gpu") else torch.device("cpu")
+        if trainer.accelerator == "auto":
+            trainer.accelerator = device.type
+        return device
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -146,15 +134,46 @@ class Command(LightningCLI):
         if self.verb == "fit" and (config.wandb.project or os.environ.get("WANDB_SWEEP_ID")):
             self.tracking = Tracking(self.config_init.wandb, lambda: self.resolved)
             callbacks.append(self.tracking)
-        strategy = CGPOStrategy() if settings["strategy"] == "fsdp" else settings["strategy"]
+        strategy = (
+            CGPOStrategy() if settings["strategy"] == "fsdp" or self._needs_fsdp(callbacks) else settings["strategy"]
+        )
+        plugins = (
+            settings["plugins"] if isinstance(settings["plugins"], list) else list(filter(None, [settings["plugins"]]))
+        )
+        if isinstance(settings["strategy"], str) and not any(
+            isinstance(plugin, ClusterEnvironment) for plugin in plugins
+        ):
+            settings["plugins"] = plugins + cluster_plugins()
         try:
             trainer = Trainer(**settings | {"callbacks": callbacks, "strategy": strategy})
         except (ValueError, TypeError) as error:
             raise CGPOError(f"trainer: {error}") from error
         if isinstance(strategy, str) and isinstance(trainer.strategy, DDPStrategy):  # `ddp`, or `auto` on several
             trainer.strategy._timeout = TIMEOUT
-        _quiet_unless_first(trainer.global_rank or int(os.environ.get("LOCAL_RANK", 0)))
+        quiet_unless_first(trainer.global_rank or int(os.environ.get("LOCAL_RANK", 0)))
         return trainer
+
+    def count_devices(self, here: int) -> int:
+        """Over all nodes. `here` is what trainer.devices=auto gives on each."""
+        devices = self.config.trainer.devices
+        listed = devices if isinstance(devices, list) else [part for part in str(devices).split(",") if part.strip()]
+        count = here if str(devices) in ("auto", "-1") else int(devices) if str(devices).isdigit() else len(listed)
+        return count * self.config.trainer.num_nodes
+
+    def _needs_fsdp(self, callbacks: list[Any]) -> bool:
+        """It goes by the card's whole memory, so that every rank, and a run that resumes, chooses alike."""
+        trainer = self.config.trainer
+        if trainer.strategy != "auto" or trainer.accelerator not in ("cuda", "gpu") or not torch.cuda.is_available():
+            return False
+        if (ranks := self.count_devices(torch.cuda.device_count())) == 1 or any(
+            isinstance(c, WeightAveraging) for c in callbacks
+        ):
+            return False
+        free = torch.cuda.get_device_properties(0).total_memory - 2**30  # less a process's own context
+        fit = Fit.of(self.model, self.datamodule, self.dtype.itemsize, free, ranks=ranks, sharded=False)
+        if (sharded := fit.sharded_if_needed().memory.sharded) and not int(os.environ.get("LOCAL_RANK", 0)):
+            log.info("A whole copy of the model on each GPU would leave too little memory, so FSDP shards it.")
+        return sharded
 
     def _write_config(self, trainer: Trainer, *_: Any) -> None:
         if trainer.is_global_zero and (self.verb == "fit" or not self.datamodule.run.config.exists()):
@@ -172,6 +191,11 @@ class Command(LightningCLI):
         config, hardware = self.config, self.config.trainer
         devices = 1 if self.datamodule.options.spread else hardware.devices
         with launched(accelerator=hardware.accelerator, devices=devices, num_nodes=hardware.num_nodes) as ranks:
+            log.info("%s", describe(ranks.device, self.dtype, ranks.size))
+            if ranks.device.type == "cuda" and not self.datamodule.options.spread:
+                require_room_to_build(
+                    self.datamodule, self.dtype.itemsize, min(ranks.gather(free_memory(ranks.device)))
+                )
             summary = self.datamodule.build(config.output, config.samples_output, dtype=self.dtype, ranks=ranks)
         log.info("%s\nWrote %s\nNext: cgpo report %s", summary, config.output, shlex.quote(config.output))
 

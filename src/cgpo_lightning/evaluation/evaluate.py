@@ -16,6 +16,8 @@ from cgpo_lightning.evaluation.benchmarks import read_benchmark
 from cgpo_lightning.evaluation.grade import Response, check_tests, write_graded
 from cgpo_lightning.evaluation.results import summarize
 from cgpo_lightning.grading import require_judgeable
+from cgpo_lightning.log import log
+from cgpo_lightning.models.devices import default_device, describe
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization, fastest_dtype
 from cgpo_lightning.pairs.build import ids_digest
 from cgpo_lightning.pairs.options import DEFAULT_NEW_TOKENS
@@ -92,7 +94,9 @@ class Evaluation(Task):
         check_output(Path(self.output).expanduser(), [self.benchmark])
 
     def run(self, device: torch.device | None = None, rank: int = 0, world_size: int = 1) -> None:
-        responder = self._responder(device or torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        responder = self._responder(device or (torch.device("cpu") if self.server else default_device()))
+        if not self.server:
+            log.info("%s", describe(responder.placement.device, responder.placement.dtype, world_size))
         questions = self._questions(responder)
         cache = cache_root(self.cache_dir)
         names = digest([(question.problem_id, question.sample) for question in questions])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -29,10 +28,15 @@ Attention = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
 """(T, H * G, D), (T, H, D), (T, H, D) -> (T, H * G, D). Passed to a model's forward as `cgpo_attention`."""
 
 
-def choose_kernel(device: torch.device, dtype: torch.dtype) -> str:
+def usable_kernels(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The best first."""
     if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
-        return BLOCKED
-    return FLASH_ATTN if find_spec("flash_attn") else TORCH_FLASH
+        return [BLOCKED]
+    try:
+        from flash_attn import flash_attn_varlen_func  # noqa: F401
+    except Exception:  # it is missing, or is flash-attn 4, or was built for another torch
+        return [TORCH_FLASH]
+    return [FLASH_ATTN, TORCH_FLASH]
 
 
 def widened(module: Any, *tensors: Tensor) -> list[Tensor]:

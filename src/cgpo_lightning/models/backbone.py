@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cgpo_lightning.errors import first_line, require
 from cgpo_lightning.log import log
-from cgpo_lightning.models.attention import BLOCKED, IMPLEMENTATION, Attention, BlockedTree, FlashTree, choose_kernel
+from cgpo_lightning.models.attention import BLOCKED, IMPLEMENTATION, Attention, BlockedTree, FlashTree, usable_kernels
 from cgpo_lightning.models.batching import split_by_budget
 from cgpo_lightning.models.blocked import plan_blocks
 from cgpo_lightning.models.cpu.linear import use_onednn
@@ -127,16 +127,19 @@ class Backbone(nn.Module):
 
     def choose_path(self, all_agree: Callable[[bool], bool] = bool) -> Self:
         """Take the tree if the config allows it and a probe scores the same both ways, here and on all other ranks."""
-        kernel = choose_kernel(self.placement.device, self.placement.dtype)
-        reason = obstacle(self.hf, kernel)
+        name, reason = type(self.hf).__name__, None
         with torch.no_grad():
             require(all_agree(bool(self._probe_values([range(1, 4)]).isfinite().all())), NOT_FINITE)
-        if all_agree(reason is None) and all_agree((reason := self._probe(kernel)) is None):
-            log.info("%s runs on the prefix tree, with the %s attention kernel.", type(self.hf).__name__, kernel)
-        else:
+        for kernel in usable_kernels(self.placement.device, self.placement.dtype):
+            if reason:
+                log.info("flash-attn cannot run %s: %s. PyTorch's flash kernel is tried next.", name, reason)
+            reason = obstacle(self.hf, kernel)
+            if all_agree(reason is None) and all_agree((reason := self._probe(kernel)) is None):
+                log.debug("%s runs on the prefix tree, with the %s attention kernel.", name, kernel)
+                return self
             self.kernel = PLAIN
             self.hf.set_attn_implementation(self._own_implementation)
-            log.info("%s takes the plain path: %s.", type(self.hf).__name__, reason or "another rank needs it")
+        log.info("%s takes the plain path: %s.", name, reason or "another rank needs it")
         return self
 
     @contextmanager
@@ -190,6 +193,9 @@ class LanguageModel(Backbone):
 
         def cast(weight: Tensor) -> Tensor:
             copy = weight.to(self.placement.dtype)
+            if copy.grad_fn and copy is not weight:
+                # Autograd runs the earliest nodes last, and would hold every copy's gradient until then.
+                copy.grad_fn._set_sequence_nr(2**63)  # type: ignore[attr-defined]
             return copy if copy is weight or copy.requires_grad else nn.Parameter(copy, weight.requires_grad)
 
         return substituted(self, cast)

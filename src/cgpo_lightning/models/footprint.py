@@ -3,10 +3,47 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from torch import nn
+
+from cgpo_lightning.models.source import ModelSource
+
+GIB = 2**30
 MOST_SLOTS = {"cpu": 256, "cuda": 512}
 """Sequences that are decoded at once. Past these, a step's time grows in proportion to its rows."""
 PAGE_SIZE = {"cpu": 64, "cuda": 256}
 """Tokens in a page of the KV cache."""
+
+
+def usable(free: float) -> float:
+    """The rest is left for gaps between allocations, and for the libraries' own buffers."""
+    return 0.94 * free - min(GIB, free / 16)
+
+
+@dataclass(frozen=True)
+class WeightCounts:
+    total: int
+    in_blocks: int
+    """All but the embeddings and the head."""
+    in_linears: int
+    """Those of the linear layers in the blocks, which are all that can be quantized."""
+    linear_sides: int
+    """The inputs plus the outputs of those layers. Adapters have this many weights for each rank."""
+
+    @classmethod
+    def of(cls, source: ModelSource) -> Self:
+        model = source.skeleton
+        ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+        outside = {weight for end in ends if end for weight in end.parameters()}
+        linears = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in ends]
+        total = sum(weight.numel() for weight in model.parameters())
+        in_blocks = total - sum(weight.numel() for weight in outside)
+        in_linears = sum(linear.weight.numel() for linear in linears)
+        sides = sum(linear.in_features + linear.out_features for linear in linears)
+        return cls(total, in_blocks, in_linears, sides or 1)
+
+    def bytes(self, itemsize: int, quantization: str | None) -> float:
+        linear_itemsize = {None: itemsize, "8bit": 1.01, "4bit": 0.5625}[quantization]
+        return (self.total - self.in_linears) * itemsize + self.in_linears * linear_itemsize
 
 
 @dataclass(frozen=True)
@@ -24,7 +61,9 @@ class Shape:
         width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or width // heads
         key_heads = getattr(config, "num_key_value_heads", None) or heads
-        inner_width = getattr(config, "intermediate_size", None) or 4 * width
+        one = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
+        inner_width = one * (getattr(config, "num_experts_per_tok", None) or 1)
+        inner_width += getattr(config, "shared_expert_intermediate_size", None) or 0
         layers = config.num_hidden_layers
         return cls(layers, width, inner_width, heads * head_size, key_heads * head_size, config.vocab_size)
 

@@ -1,5 +1,6 @@
 """Where a model comes from, and all that can be known about it without loading weights."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
@@ -169,6 +171,20 @@ class ModelSource:
         ignored = ("generation_config.json", RECIPE_FILE)
         return digest([(file.name, file_hash(file, root)) for file in files if file.name not in ignored])
 
+    @property
+    def _model_class(self) -> Any:
+        wrapper = hasattr(self.config, "vision_config") and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        return AutoModelForImageTextToText if wrapper else AutoModelForCausalLM
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model's layers with no weights in them, for counting. Of a classifier, this is the backbone."""
+        own_code = self.trust_remote_code and "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
+        known = own_code or type(self.config) in self._model_class._model_mapping
+        with self._explained(), torch.device("meta"):
+            kind = self._model_class if known else AutoModel
+            return kind.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+
     def load(
         self,
         placement: Placement | None = None,
@@ -177,8 +193,7 @@ class ModelSource:
         model_class: Any = None,
     ) -> Any:
         """The weights, in eval mode. With no placement they stay as stored, mapped from the disk and not copied."""
-        wrapper = hasattr(self.config, "vision_config") and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-        model_class = model_class or (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM)
+        model_class = model_class or self._model_class
         options: dict[str, Any] = {"dtype": placement.dtype if placement else "auto"}
         if placement and (placement.spread or quantization):
             require_package("accelerate", extra="small", purpose="Spreading or quantizing a model")

@@ -1,6 +1,6 @@
 """Running a module with other tensors in the places of its parameters, as `torch.func.functional_call` does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
@@ -17,15 +17,18 @@ def parameter_places(module: nn.Module) -> Places:
 
 
 @contextmanager
-def filled(places: Places) -> Iterator[None]:
-    originals = [table[name] for table, name, _ in places]
-    for table, name, weight in places:
-        table[name] = weight
+def filled(places: Sequence[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Put each value into its table under its name, and afterwards leave the tables as they were."""
+    originals = [table.get(name) for table, name, _ in places]
+    for table, name, value in places:
+        table[name] = value
     try:
         yield
     finally:
-        for (table, name, _), weight in zip(places, originals, strict=True):
-            table[name] = weight
+        for (table, name, _), original in zip(places, originals, strict=True):
+            table[name] = original
+            if original is None:
+                del table[name]
 
 
 def substituted(module: nn.Module, substitute: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:

@@ -54,6 +54,8 @@ class PairStore:
         self._labels, self._offsets = np.concatenate(labels), np.concatenate([[0], *lengths]).cumsum()
         self._firsts = np.concatenate([[0], *counts]).cumsum()
         self.branch_counts = np.diff(self._firsts) - 1
+        self.sizes = np.diff(self._offsets[self._firsts])
+        """The tokens of each example."""
         self.only_pairs = bool((self.branch_counts == 2).all() and (self._labels.reshape(-1, 3) == [0, 1, 0]).all())
         content.update(
             self._offsets.tobytes() + (b"" if self.only_pairs else self._firsts.tobytes() + self._labels.tobytes())

@@ -1,7 +1,7 @@
 """The device's part of decoding: several steps on end, with one upload before them and one wait after them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.models.devices import missing_compiler
+from cgpo_lightning.models.substitution import filled
 from cgpo_lightning.models.tree import Packed
 from cgpo_lightning.sampling.draw import draw
 from cgpo_lightning.sampling.hardware import Graphs
@@ -83,23 +85,19 @@ class Stepper:
 
     @cached_property
     def _compiled_blocks(self) -> dict[Any, Any]:
-        return {block: torch.compile(block.forward, dynamic=True) for block in self.model.blocks}
+        if missing_compiler(self.model.placement.device):
+            return {}
+        return {
+            block: torch.compile(block.forward, dynamic=True)
+            for block in self.model.blocks
+            if "forward" not in vars(block)
+        }
 
-    @contextmanager
-    def _decoding_blocks(self) -> Iterator[None]:
-        """Lend each layer its store, and each block its compiled form, and leave the model as it was."""
-        loans = [(vars(module), "cgpo_store", stores) for module, stores in self.cache.stores.items()]
-        if self.compiled:
-            loans += [
-                (vars(b), "forward", form) for b, form in self._compiled_blocks.items() if "forward" not in vars(b)
-            ]
-        for attributes, name, value in loans:
-            attributes[name] = value
-        try:
-            yield
-        finally:
-            for attributes, name, _ in loans:
-                del attributes[name]
+    def _decoding_blocks(self) -> AbstractContextManager[None]:
+        """Lend each layer its store, and each block its compiled form."""
+        blocks = self._compiled_blocks if self.compiled else {}
+        stores = [(vars(module), "cgpo_store", stores) for module, stores in self.cache.stores.items()]
+        return filled(stores + [(vars(block), "forward", form) for block, form in blocks.items()])
 
 
 def _padded(count: int) -> int:

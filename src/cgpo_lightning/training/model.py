@@ -6,7 +6,6 @@ stay in fp32, and autocast is not used.
 """
 
 import zlib
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +15,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.models.backbone import PLAIN, LanguageModel
+from cgpo_lightning.models.backbone import PLAIN, LanguageModel, ModelInput
+from cgpo_lightning.models.footprint import Shape, WeightCounts
 from cgpo_lightning.models.memory import free_memory
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.models.substitution import filled, parameter_places
+from cgpo_lightning.training.memory_model import LEAST_BUDGET, MemoryModel
 from cgpo_lightning.training.options import ModelOptions
 from cgpo_lightning.training.ranks import Ranks, run_seed
 from cgpo_lightning.training.sharding import local_shard, shard
@@ -61,6 +62,8 @@ class TrainableModel(LanguageModel):
         super().__init__(hf, placement)
         self.source, self.options, self.ranks, self.mesh = source, options, ranks, mesh
         self.loaded_dtype = placement.dtype
+        self._budget: int | None = None
+        self._room: float | None = None
         self.resident: list[TrainableModel] = []
         """The reference, where it is kept in memory. It is in a list so that it is neither trained nor saved."""
 
@@ -77,8 +80,7 @@ class TrainableModel(LanguageModel):
         if mesh is not None:  # FSDP sets itself up in the root's first pass, and the sampler calls only its parts
             with torch.no_grad():
                 self(self.continuations([[0, 0]], [[0]]))
-        by_default = placement.device.type == "cuda" and not options.quantization
-        self.compiled = self.on_tree and (by_default if options.compile is None else options.compile)
+        self.compiled = self.on_tree and options.compiles_on(placement.device.type)
         for block in self.blocks:
             if self.compiled:
                 block.forward = torch.compile(block.forward, dynamic=True, options=_COMPILE)  # type: ignore[method-assign]
@@ -101,30 +103,42 @@ class TrainableModel(LanguageModel):
             self.to(placement.device).choose_path(ranks.all)
             self._choose_budget()
 
+    def forward(self, inputs: ModelInput) -> Tensor:
+        """A micro-batch whose activations would not fit, such as one very long pair, gets activation checkpointing."""
+        if self._room is None or not torch.is_grad_enabled() or self.options.activation_checkpointing:
+            return super().forward(inputs)
+        tokens, layout = inputs.packed.input_ids.numel(), inputs.packed.layout
+        size = self._memory.activations(tokens, len(layout.key_index) if layout else tokens, checkpointing=False)
+        blocks = self.blocks if size > self._room else []
+        with filled([(vars(block), "forward", partial(_checkpointed, block, block.forward)) for block in blocks]):
+            return super().forward(inputs)
+
     def token_budget(self, *, by_problem: bool) -> int:
         """Tokens in a micro-batch. On a CPU, more than 1,024 help only to keep a problem's samples together."""
-        return self._budget or (2048 if by_problem else 1024)
+        if self._budget:
+            return self._budget
+        if self._room is None:
+            return 2048 if by_problem else 1024
+        return self._memory.token_budget(self._room, by_problem=by_problem)
+
+    def halve_budget(self, *, by_problem: bool) -> bool:
+        """After running out of memory. Returns whether there was anything left to halve."""
+        budget = self.token_budget(by_problem=by_problem)
+        self._budget, self._room = max(1, budget // 2), self._room and self._room / 2
+        return budget >= LEAST_BUDGET
+
+    @property
+    def _memory(self) -> MemoryModel:
+        sizes = self.placement.dtype.itemsize, self.ranks.size, self.mesh is not None, self.on_tree
+        return MemoryModel(Shape.of(self.hf.config), self._counts, self.options, *sizes)
 
     def _choose_budget(self) -> None:
-        self._budget = min(self.ranks.gather(self.options.token_budget or self._fitting_tokens()))
-
-    def _fitting_tokens(self) -> int:
-        """On a GPU, the most tokens whose activations fit beside what a step adds to the weights. On a CPU, 0."""
-        if self.placement.device.type != "cuda":
-            return 0
-        options, itemsize = self.options, self.placement.dtype.itemsize
-        state = 8 if options.optimizer == "adamw" else 2.1
-        gradients = 2 if self.mesh is None and self.ranks.size > 1 else 1  # DDP keeps a second copy in its buckets
-        cast = itemsize if self.mesh is None and itemsize == 2 and not options.stochastic else 0
-        shards = [local_shard(weight) for weight in self.parameters() if weight.requires_grad]
-        to_come = sum(weight.numel() * (state + cast + gradients * weight.element_size()) for weight in shards)
-        free = 0.8 * (free_memory(self.placement.device) - to_come) - 2**31
-        config = self.hf.config.get_text_config()
-        size, layers = config.hidden_size, config.num_hidden_layers
-        block = 14 * size + 4 * (getattr(config, "intermediate_size", None) or 4 * size)
-        kept = layers * size + 2 * block if options.activation_checkpointing else layers * block
-        token_bytes = kept * itemsize + (0 if self.on_tree else 12 * config.vocab_size)
-        return min(16384, max(256, int(free / token_bytes) // 256 * 256))
+        """On a GPU, find the room for activations, beside what a step will add to the loaded weights."""
+        self._budget, self._room = self.options.token_budget, None
+        if self.placement.device.type == "cuda":
+            self._counts = WeightCounts.of(self.source)
+            loaded = self._memory.weights + self._memory.reference * bool(self.resident)
+            self._room = min(self.ranks.gather(self._memory.room(free_memory(self.placement.device) + loaded)))
 
     # Whoever holds the module can change its weights in any way, so changes are found by content.
 
@@ -157,8 +171,9 @@ class TrainableModel(LanguageModel):
             "The starting weights were edited after loading, so they cannot be loaded again as the reference. Use "
             "model.reference=cached. To resume or validate, give the data module the run's folder as run_dir.",
         )
-        options = replace(self.options, token_budget=self._budget or None)
-        return TrainableModel(self.source, options, self.placement, self.ranks, self.mesh, frozen=True)
+        frozen = TrainableModel(self.source, self.options, self.placement, self.ranks, self.mesh, frozen=True)
+        frozen._budget, frozen._room = self._budget, self._room
+        return frozen
 
     def keep_reference_resident(self) -> None:
         if not self.resident:

@@ -71,3 +71,6 @@ class ModelOptions:
     @property
     def stochastic(self) -> bool:
         return self.optimizer == "adamw_8bit_stochastic"
+
+    def compiles_on(self, device_type: str) -> bool:
+        return device_type == "cuda" and not self.quantization if self.compile is None else self.compile

@@ -1,4 +1,8 @@
-"""Benchmark workloads: ragged pairs of random tokens, and random models of real shapes."""
+"""Workloads for checks and benchmarks: ragged pairs of random tokens, and random models of real shapes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +15,20 @@ WORKLOADS = {  # mean tokens in the prompt, in the kept response and in a branch
     "code": (600, 100, 50, 4),
     "reasoning": (100, 3000, 50, 1),
 }
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     "7b": {},  # MistralConfig's defaults are Mistral-7B
+    "r1-7b": {
+        **{"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064},
+        **{"num_attention_heads": 28, "num_key_value_heads": 4, "sliding_window": None},
+    },
     "small": {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8},
     "toy": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
 
 
-def make_pairs(workload, count, vocabulary, grouped=False, seed=0):
+def make_pairs(
+    workload: str, count: int, vocabulary: int, grouped: bool = False, seed: int = 0
+) -> Iterator[dict[str, Any]]:
     """Yield pairs whose lengths are drawn around the workload's means, with the long tails that real ones have.
 
     Unless a problem's samples are `grouped`, each pair has its own prompt, as in a step drawn from a large set.
@@ -26,7 +36,7 @@ def make_pairs(workload, count, vocabulary, grouped=False, seed=0):
     prompt_mean, kept_mean, branch_mean, samples = WORKLOADS[workload]
     rng, samples = np.random.default_rng(seed), samples if grouped else 1
 
-    def tokens(mean, shape):
+    def tokens(mean: float, shape: float) -> list[int]:
         return rng.integers(10, vocabulary, max(1, round(rng.gamma(shape, mean / shape)))).tolist()
 
     template = rng.integers(10, vocabulary, TEMPLATE_TOKENS).tolist()
@@ -42,9 +52,9 @@ def make_pairs(workload, count, vocabulary, grouped=False, seed=0):
         }
 
 
-def save_random_model(folder, shape, device="cpu", **overrides):
+def save_random_model(folder: Path | str, shape: str, device: str = "cpu", **overrides: Any) -> str:
     """A Mistral with random bf16 weights, and a tokenizer whose words are w0, w1 and so on. Needs no network."""
-    small = {} if shape == "7b" else {"vocab_size": 1000, "num_key_value_heads": 2}
+    small = {} if shape.endswith("7b") else {"vocab_size": 1000, "num_key_value_heads": 2}
     config = MistralConfig(**SHAPES[shape] | small | overrides)
     torch.manual_seed(0)
     with torch.device(device):

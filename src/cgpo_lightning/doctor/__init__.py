@@ -1,0 +1,1 @@
+"""`cgpo doctor`: checking a machine before a long job, with random weights and no network."""

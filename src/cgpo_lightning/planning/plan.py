@@ -1,0 +1,181 @@
+"""Making a plan from a module and a data module, with no weights unless it probes."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.grading import require_gradable
+from cgpo_lightning.models.devices import default_device
+from cgpo_lightning.models.footprint import GIB, MOST_SLOTS, usable
+from cgpo_lightning.models.source import Placement
+from cgpo_lightning.models.tree import Ids, common_length
+from cgpo_lightning.pairs.build import Build
+from cgpo_lightning.pairs.prompts import Prompt
+from cgpo_lightning.pairs.ready_made import ready_made_drafts
+from cgpo_lightning.planning import probing
+from cgpo_lightning.planning.cards import Card
+from cgpo_lightning.planning.estimates import MATRIX_SHARE, MEMORY_SHARE, Lengths, Speed
+from cgpo_lightning.planning.stages import RESCUED, Job
+from cgpo_lightning.training.fitting import Fit, require_room_to_build
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    gpu: str | None = None
+    """The card to plan for, such as h100, a100-40, rtx4090 or cpu. By default, what this machine has."""
+    gpus: int | None = None
+    """How many of them. By default trainer.devices, or else all that are here, or one named card."""
+    price: float | None = None
+    """The price of one card for an hour, to get the job's cost."""
+    probe: int = 0
+    """Sample this many problems, to measure lengths, the solve rate and this machine's speed. It loads the weights."""
+
+    def __post_init__(self) -> None:
+        require(self.gpus is None or self.gpus >= 1, f"--gpus={self.gpus} must be 1 or more.")
+        require(self.price is None or self.price >= 0, f"--price={self.price} must be 0 or more.")
+        require(self.probe >= 0, f"--probe={self.probe} must be 0 or more.")
+
+
+def make_plan(module: Any, data: Any, trainer: Any, fit: Fit, card: Card, options: PlanOptions) -> dict[str, Any]:
+    """The plan as plain values. `trainer` gives only the numbers of epochs, steps and validations."""
+    memory, dtype = fit.memory, torch.bfloat16 if fit.memory.itemsize == 2 else torch.float32
+    count, lengths, longest = _read(data, Placement(torch.device("cpu"), dtype))
+    fit = replace(fit, longest=longest or fit.longest)
+    notes = {"measured": [f"prompts of {lengths.prompt:,.0f} tokens"], "assumed": []}
+    speed = Speed.assumed(card, memory.shape, memory.counts, memory.itemsize, lengths.prompt + lengths.response / 2)
+    if options.probe:
+        lengths, speed = _probe(module, data, fit, card, options, lengths, dtype)
+    _explain(notes, data.options, lengths, options)
+    job = Job(
+        options=data.options,
+        fit=fit,
+        card=card,
+        lengths=lengths,
+        speed=speed,
+        samples=count,
+        validation_problems=len(data.validation_problems),
+        epochs=trainer.max_epochs if (trainer.max_epochs or 0) > 0 else _epochs_of(trainer.max_steps, count, data),
+        max_steps=trainer.max_steps,
+        epochs_between_validations=trainer.check_val_every_n_epoch or 1,
+    )
+    try:
+        require_room_to_build(data, memory.itemsize, fit.free)
+        remedy = None if fit.fits else fit.remedy
+    except CGPOError as error:
+        remedy = str(error)
+    modes = {"as configured": _summary(job, options.price)} | {
+        name: _summary(replace(job, fit=mode), options.price) for name, mode in fit.modes() if mode != fit
+    }
+    fitting = [name for name, mode in modes.items() if mode["fits"]]
+    whole = [name for name in fitting if modes[name]["trains"] == "all weights"]
+    stages = [asdict(cost) | {"gib": cost.bytes / GIB, "hours": cost.seconds / 3600} for cost in job.costs()]
+    return modes["as configured"] | {
+        "fits": not remedy,
+        "remedy": remedy,
+        "cheapest_mode": min(whole or fitting, key=lambda name: round(modes[name]["hours"], 2), default=None),
+        "policy": module.source.name,
+        "billion_weights": memory.counts.total / 1e9,
+        "device": card.name,
+        "devices": memory.ranks,
+        "usable_gib": usable(fit.free) / GIB,
+        "disk_gib": job.disk() / GIB,
+        "stages": [{key: value for key, value in s.items() if key not in ("bytes", "seconds")} for s in stages],
+        "modes": modes,
+        **notes,
+    }
+
+
+def _summary(job: Job, price: float | None) -> dict[str, Any]:
+    costs, memory = job.costs(), job.fit.memory
+    hours = sum(cost.seconds for cost in costs) / 3600
+    return {
+        "fits": job.fit.fits,
+        "trains": "adapters" if memory.options.lora_rank else "all weights",
+        "strategy": "fsdp" if memory.sharded else "ddp" if memory.ranks > 1 else "one device",
+        "static_gib": memory.static / GIB,
+        "peak_gib": max(cost.bytes for cost in costs) / GIB,
+        "hours": hours,
+        "cost": None if price is None else hours * price * memory.ranks,
+    }
+
+
+def _epochs_of(steps: int, count: int, data: Any) -> float:
+    require(steps > 0, "The schedule needs an end: set trainer.max_epochs or trainer.max_steps above 0.")
+    return max(1, steps * data.options.pairs_per_step / count)
+
+
+def _read(data: Any, placement: Placement) -> tuple[int, Lengths, int | None]:
+    """The number of samples or pairs, what their text says of the lengths, and the longest pair if that is known."""
+    options, responder = data.options, data.responder(placement)
+    build = Build(options, responder, data.seed, data.problems)
+    if options.pairs:  # a pair is planned as a prompt, and a response that is forked at its start
+        build.options = replace(options, branches="step", fork_rule=None) if options.branches == "recut" else options
+        rows = (row for table in ready_made_drafts(build) for row in table.to_pylist() if not row["dropped"])
+        sizes = np.array([(len(row["prefix_ids"]), sum(map(len, _branches(row)))) for row in rows])
+        require(len(sizes), f"{options.pairs} has no pair that can be trained on.")
+        prefix, branches = sizes.mean(0)
+        lengths = Lengths(prompt=prefix, template=0, response=branches / 2, longest_response=sizes[:, 1].max(), fork=0)
+        return len(sizes), lengths, int(sizes.sum(1).max())
+    prompts: list[Prompt] = build.prompts
+    prompt, template = float(np.mean([len(p.ids) for p in prompts])), _template([p.ids for p in prompts[:256]])
+    lengths = Lengths.assumed(prompt, template, max(1, responder.response_limit(int(prompt), options.max_new_tokens)))
+    if given := [len(p.response_ids) for p in prompts if p.response_ids is not None]:
+        lengths = replace(lengths, response=float(np.mean(given)), longest_response=max(given))
+    return len(prompts), lengths, None
+
+
+def _branches(row: dict[str, Any]) -> list[list[int]]:
+    return row["branch_ids"] or [row["chosen_ids"], row["rejected_ids"]]
+
+
+def _template(prompts: Sequence[Ids]) -> int:
+    shared = reduce(lambda a, b: a[: common_length(a, b)], prompts)
+    return len(shared) if len(shared) < max(map(len, prompts)) else 0
+
+
+def _probe(
+    module: Any, data: Any, fit: Fit, card: Card, options: PlanOptions, lengths: Lengths, dtype: torch.dtype
+) -> tuple[Lengths, Speed]:
+    require(data.problems, "--probe samples problems, so it needs data.problems and no data.pairs.")
+    problems = random.Random(0).sample(data.problems, min(options.probe, len(data.problems)))
+    if probing.grades(data.options):
+        require_gradable(problems, "the solve rate")
+    memory, placement = fit.memory, Placement(torch.device("cpu") if card.is_cpu else default_device(), dtype)
+    responder = data.responder(placement)
+    responder.quantization = data.options.quantization
+    lengths, samples = probing.measure_lengths(responder, problems, data.options, lengths)
+    speed = Speed.assumed(card, memory.shape, memory.counts, memory.itemsize, lengths.prompt + lengths.response / 2)
+    if _measures_speed(options):
+        speed = probing.measure_decoding(responder, samples, MOST_SLOTS[placement.device.type] // 4, speed)
+        responder.release()
+        if replace(fit, memory=replace(memory, ranks=1, sharded=False)).fits:
+            speed = probing.measure_training(module, placement, samples, speed)
+    return lengths, speed
+
+
+def _measures_speed(options: PlanOptions) -> bool:
+    """A named card is taken not to be the one at hand."""
+    return bool(options.probe) and options.gpu in (None, "cpu")
+
+
+def _explain(notes: dict[str, list[str]], data: Any, lengths: Lengths, options: PlanOptions) -> None:
+    given = data.pairs or data.samples
+    found = notes["measured" if options.probe or given else "assumed"]
+    found.append(f"{'branches' if data.pairs else 'responses'} of {lengths.response:,.0f} tokens")
+    if probing.grades(data) and not data.pairs:
+        notes["measured" if options.probe else "assumed"].append(f"{lengths.solved:.0%} of samples right")
+    if data.verified and data.candidates:
+        notes["assumed"].append(f"forks that solve {RESCUED:.0%} of the rest")
+    if _measures_speed(options):
+        notes["measured"].append("the speed of one device")
+    else:
+        notes["assumed"].append(f"{MATRIX_SHARE:.0%} of the peak matrix rate and {MEMORY_SHARE:.0%} of the bandwidth")
+    notes["assumed"].append("an empty cache, and no time for downloads, grading, compiling or traffic between devices")
+    if data.server:
+        notes["assumed"].append("a server that generates as fast as these devices would")

@@ -1,0 +1,151 @@
+"""The tokens, memory and time of each stage of a job."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cgpo_lightning.models.footprint import MOST_SLOTS, PAGE_SIZE, Shape, WeightCounts, usable
+from cgpo_lightning.planning.cards import Card
+from cgpo_lightning.planning.estimates import Lengths, Speed
+from cgpo_lightning.rewards import RolloutReward
+from cgpo_lightning.rewards.model import ModelReward
+from cgpo_lightning.training.fitting import Fit
+
+RESCUED = 0.4
+"""The share of unsolved problems that the verified recipe's forks are assumed to solve."""
+_START_SECONDS = 8
+
+
+@dataclass(frozen=True)
+class Cost:
+    name: str
+    tokens: float
+    """Those that a stage generates, or else those that it computes."""
+    bytes: float
+    seconds: float
+    sequences: int | None = None
+    """How many are decoded at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    options: Any
+    """The `data` section."""
+    fit: Fit
+    card: Card
+    lengths: Lengths
+    speed: Speed
+    samples: int
+    """Over all rounds. With ready-made pairs, the number of those."""
+    validation_problems: int
+    epochs: float
+    max_steps: int
+    epochs_between_validations: float
+
+    def costs(self) -> list[Cost]:
+        rounds, memory = self.options.rounds, self.fit.memory
+        each_round = [*self._building(), *self._training()]
+        costs = [replace(cost, tokens=cost.tokens * rounds, seconds=cost.seconds * rounds) for cost in each_round]
+        if self.validation_problems:  # before training, at each validation, and of the export
+            times = 2 + max(1, int(rounds * self.epochs / self.epochs_between_validations))
+            one = self._decode("accuracy", self.validation_problems, self.lengths.response, self._own_prompt)
+            held = memory.static - memory.trained * 4 / (memory.ranks if memory.sharded else 1)  # less the gradients
+            size = min(usable(self.fit.free), one.bytes + held)
+            costs.append(replace(one, tokens=one.tokens * times, seconds=one.seconds * times, bytes=size))
+        passes = 3 + rounds * (1 + self.epochs)  # each round's weights are written and read, and each epoch saves
+        return [*costs, Cost("loading and saving", 0, 0, _START_SECONDS + self.speed.load * passes)]
+
+    def disk(self) -> float:
+        """The model's files, three checkpoints while the newest is written, the best step twice, and two exports."""
+        memory = self.fit.memory
+        weights, stored = memory.counts.bytes(memory.itemsize, None), 2 if memory.options.stochastic else 4
+        checkpoints = memory.trained * (
+            3 * (stored + memory.optimizer_itemsize) + 2 * stored * bool(self.validation_problems)
+        )
+        reward = self.options.reward
+        reward_files = WeightCounts.of(reward.source).bytes(2, None) if isinstance(reward, ModelReward) else 0
+        text = 40 * self.samples * (self.lengths.prompt + 2 * self.lengths.response)
+        return (2 + (self.options.rounds > 1)) * weights + reward_files + checkpoints + text
+
+    @property
+    def _count(self) -> float:
+        return self.samples / self.options.rounds
+
+    @property
+    def _own_prompt(self) -> float:
+        return self.lengths.prompt - self.lengths.template
+
+    def _building(self) -> Iterator[Cost]:
+        options, lengths, count = self.options, self.lengths, self._count
+        if options.pairs:
+            return
+        prefix, rest = self._own_prompt + lengths.fork * lengths.response, (1 - lengths.fork) * lengths.response
+        if options.samples:
+            tokens = count * (self._own_prompt + lengths.response)
+            yield Cost("confidences", tokens, self._policy_bytes, tokens * self.speed.forward / self.fit.memory.ranks)
+        else:
+            prefill = self._own_prompt / math.ceil(options.samples_per_problem / options.rounds)
+            yield self._decode("samples", count, lengths.response, prefill)
+        if options.verified:
+            if tries := options.candidates:
+                yield self._decode("rollouts", count * (1 - lengths.solved) * tries, rest, prefix / tries)
+            return
+        if isinstance(reward := options.reward, RolloutReward):
+            tries = options.candidates * reward.rollouts
+            yield self._decode("rollouts", count * tries, rest, prefix / tries)
+        elif isinstance(reward, ModelReward):
+            counts, itemsize = WeightCounts.of(reward.source), self.fit.memory.itemsize
+            speed = Speed.assumed(self.card, Shape.of(reward.source.config), counts, itemsize, prefix)
+            tokens = count * (prefix + 2 * options.candidates)
+            seconds = tokens * speed.forward / self.fit.memory.ranks + speed.load + self.speed.load
+            yield Cost("reward", tokens, counts.bytes(itemsize, reward.quantization), seconds)
+        yield self._decode("branches", 2 * count, rest if options.branches == "full" else lengths.branch, prefix / 2)
+
+    def _training(self) -> Iterator[Cost]:
+        options, lengths, memory, count = self.options, self.lengths, self.fit.memory, self._count
+        if options.verified:
+            rescued = count * (1 - lengths.solved) * RESCUED * bool(options.candidates)
+            trees = count * lengths.solved + rescued
+            pairs, prefix = rescued / 2, self._own_prompt + lengths.fork * lengths.response
+            examples, tokens = trees + pairs, trees * (self._own_prompt + lengths.response) + pairs * (prefix + 16)
+        else:
+            branch = (1 - lengths.fork) * lengths.response if options.branches == "full" else lengths.branch
+            examples, tokens = count, count * (self._own_prompt + lengths.fork * lengths.response + 2 * branch)
+        yield Cost("reference", tokens, memory.weights, tokens * self.speed.forward / memory.ranks)
+
+        per_epoch = max(1, math.ceil(examples / options.pairs_per_step))
+        steps = min(per_epoch * self.epochs, self.max_steps) if self.max_steps > 0 else per_epoch * self.epochs
+        room, share = memory.room(self.fit.free), math.ceil(tokens / per_epoch / memory.ranks)
+        fitting = 1024 if self.card.is_cpu else memory.token_budget(room, by_problem=options.group_by_problem)
+        size = max(min(memory.options.token_budget or fitting, share), math.ceil(tokens / max(1, examples)))
+        peaks, recomputed = [], []
+        for n in (size, self.fit.longest):
+            too_long = not self.card.is_cpu and memory.activations(n, 2 * n, checkpointing=False) > room
+            recomputed.append(memory.options.activation_checkpointing or too_long)
+            peaks.append(memory.peak(n, 2 * n, checkpointing=recomputed[-1]))
+        work = (2 / 3 if memory.options.lora_rank else 1) + recomputed[0] / 3
+        updates = self.speed.update * memory.trained / memory.counts.total / (memory.ranks if memory.sharded else 1)
+        seconds = steps * (share * self.speed.train * work + updates)
+        yield Cost("training", steps * tokens / per_epoch, max(peaks), seconds)
+
+    @property
+    def _policy_bytes(self) -> float:
+        return self.fit.memory.counts.bytes(self.fit.memory.itemsize, self.options.quantization)
+
+    def _decode(self, name: str, sequences: float, length: float, prefill: float) -> Cost:
+        """`prefill` is each sequence's share of the tokens that come before it."""
+        memory, kind = self.fit.memory, "cpu" if self.card.is_cpu else "cuda"
+        devices = (
+            memory.ranks if name == "accuracy" else min(memory.ranks, math.ceil(self._count / self.options.shard_size))
+        )
+        slots, sequences = self.options.decode_slots or MOST_SLOTS[kind], sequences / devices
+        free = self.fit.free / 3 if self.card.is_cpu else self.fit.free - self._policy_bytes
+        held = prefill + self.lengths.template + 0.6 * length + PAGE_SIZE[kind] / 2  # by a sequence that is under way
+        rows = max(1, min(slots, sequences, memory.shape.cache_tokens(max(0, free), memory.itemsize, slots) / held))
+        steps = self.lengths.longest_response * length / self.lengths.response + (sequences - rows) * length / rows
+        seconds = steps * self.speed.decode_step + sequences * (
+            length * self.speed.decode_token + prefill * self.speed.forward
+        )
+        size = self._policy_bytes + rows * held * memory.shape.cache_bytes(memory.itemsize)
+        return Cost(name, devices * sequences * length, size, seconds, math.ceil(rows))

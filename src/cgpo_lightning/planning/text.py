@@ -1,0 +1,56 @@
+"""A plan as the terminal shows it."""
+
+from typing import Any
+
+from cgpo_lightning.log import duration
+
+
+def plan_text(plan: dict[str, Any]) -> str:
+    stages = [
+        [s["name"], f"{s['tokens']:,.0f}" if s["tokens"] else "", f"{s['sequences'] or ''}", _gib(s["gib"]), _time(s)]
+        for s in plan["stages"]
+    ]
+    modes = [
+        [
+            name,
+            m["trains"],
+            _gib(m["static_gib"]),
+            _gib(m["peak_gib"]),
+            *([_time(m), _cost(m)] if m["fits"] else ["does not fit", ""]),
+        ]
+        for name, m in plan["modes"].items()
+    ]
+    price = f", and costs {_cost(plan)}" if plan["cost"] is not None else ""
+    verdict = f"It fits, takes about {_time(plan)}{price}." if plan["fits"] else f"It does not fit. {plan['remedy']}"
+    if plan["cheapest_mode"] not in (None, "as configured"):
+        verdict += f" The cheapest mode that fits is {plan['cheapest_mode']}."
+    sharded = ", sharded with FSDP" if plan["strategy"] == "fsdp" else ""
+    return "\n\n".join(
+        [
+            f"{plan['policy']} has {plan['billion_weights']:.3g} billion weights. The plan is for {plan['devices']} × "
+            f"{plan['device']}{sharded}, with {plan['usable_gib']:.1f} GiB to use on each.",
+            _table(["stage", "tokens", "sequences at once", "GiB", "time"], stages),
+            _table(["mode", "trains", "GiB of state", "peak GiB", "time", "cost" if price else ""], modes),
+            f"Measured: {'; '.join(plan['measured'])}.\nAssumed: {'; '.join(plan['assumed'])}.\n"
+            "Memory is calculated from the model's config.",
+            f"{verdict} It needs {plan['disk_gib']:,.1f} GiB of disk.",
+        ]
+    )
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in (header, *rows))
+    return "\n".join("  ".join(cells).rstrip() for cells in lines)
+
+
+def _gib(value: float) -> str:
+    return f"{value:.1f}" if value else ""
+
+
+def _time(part: dict[str, Any]) -> str:
+    return duration(part["hours"] * 3600)
+
+
+def _cost(part: dict[str, Any]) -> str:
+    return "" if part["cost"] is None else f"{part['cost']:,.2f}"
