@@ -23,7 +23,7 @@ from cgpo_lightning.models.devices import default_device
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, fastest_dtype
 from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import Summary, kept_pairs, write_pairs
-from cgpo_lightning.pairs.options import DataOptions
+from cgpo_lightning.pairs.options import DEPEND_ON_THE_RECIPE, DataOptions
 from cgpo_lightning.pairs.paper import PaperBuild
 from cgpo_lightning.pairs.ready_made import ready_made_drafts
 from cgpo_lightning.pairs.store import PairStore
@@ -61,6 +61,7 @@ class CGPODataModule(LightningDataModule):
         super().__init__()
         self.source, self.run_dir = ModelSource(str(policy), trust_remote_code=trust_remote_code), run_dir
         self.options = DataOptions(**options)
+        self.unset_options = {name for name in DEPEND_ON_THE_RECIPE if options.get(name) is None}
         self.round, self._sampled_from = Round(), cast(ModelSource | None, None)
         # Loggers get these with the prefix `data.`, since the module has options of the same names.
         self.save_hyperparameters({"policy": str(policy), **self.options.as_plain_values()}, logger=False)
@@ -158,6 +159,17 @@ class CGPODataModule(LightningDataModule):
         if self.trainer:
             return Ranks.of(self.trainer)
         return Ranks(default_device())
+
+    @property
+    def stages(self) -> list[str]:
+        """The names of the stages that make the pairs."""
+        options = self.options
+        if options.pairs or (self.run_dir and self.round.is_last):
+            return ["confidences"] if options.branches == "recut" else []
+        found = ["candidates"] if options.fork_rule else []
+        if options.verified:
+            return ["samples", "grades", *found, "rollouts"] if options.candidates else ["samples", "grades"]
+        return ["samples", *found, "forks", "branches"]
 
     @property
     def would_sample(self) -> bool:

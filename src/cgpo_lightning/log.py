@@ -1,6 +1,7 @@
 """The package's one logger. It prints by default, above any progress bar."""
 
 import logging
+import sys
 
 from tqdm.auto import tqdm
 
@@ -8,6 +9,7 @@ from tqdm.auto import tqdm
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record))
+        sys.stdout.flush()  # a log that is redirected to a file is read while the job runs
 
 
 log = logging.getLogger("cgpo_lightning")
@@ -16,11 +18,11 @@ log.setLevel(logging.INFO)
 log.propagate = False
 
 
-def progress(name: str, total: int, *, initial: int = 0, shown: bool = True) -> tqdm:
-    return tqdm(desc=name, total=total, initial=initial, disable=not shown, mininterval=1)
-
-
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:,.1f} h"
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"

@@ -57,6 +57,8 @@ class CGPOModule(LightningModule):
         self.source = ModelSource(str(policy), trust_remote_code=self.options.trust_remote_code)
         self.unset_options = {field.name for field in fields(ModelOptions) if options.get(field.name) is None}
         """These have the paper's values until the data's recipe is known."""
+        self.left_to_default = set[str]()
+        """The dotted names of all options that the recipe chose, for the model card."""
         self.strict_loading = not self.options.quantization  # quantized weights are read from the source alone
         self._placement = Placement(torch.device("cpu"), torch.float32)
 

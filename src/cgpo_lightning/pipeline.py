@@ -17,6 +17,7 @@ from cgpo_lightning.models.memory import free_memory, release_memory
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
 from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.pairs.files import NoPairs
+from cgpo_lightning.progress import set_outline
 from cgpo_lightning.report.page import report
 from cgpo_lightning.run import Round, Run
 from cgpo_lightning.storage.atomic import remove
@@ -62,6 +63,7 @@ def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: s
         raise
     finally:
         module.in_pipeline = False
+        set_outline(())
         data.unlock_run()
 
 
@@ -83,7 +85,6 @@ def _train(module: CGPOModule, data: CGPODataModule, trainer: Trainer, checkpoin
         log.info("Going on from %s.", checkpoint)
     while True:
         if data.round.count > 1:
-            log.info("Round %d of %d", data.round.number + 1, data.round.count)
             trainer.fit_loop.max_epochs = (data.round.number + 1) * data.round.epochs
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)  # first builds the pairs and scores the reference
         if data.round.is_last or trainer.should_stop:
@@ -102,6 +103,7 @@ def _deliver(
     module: CGPOModule, data: CGPODataModule, trainer: Trainer, resumed: Path | None, ended_early: bool
 ) -> Result:
     monitored = monitored_checkpoint(trainer)
+    log.info("\nTraining is done. The model and the report are written next.")
     _restore_best(module, data, monitored, resumed)
     module.export(data.run.model, replace=True)
     if not trainer.is_global_zero:
@@ -137,6 +139,7 @@ def _start_next_round(module: CGPOModule, data: CGPODataModule, trainer: Trainer
     data.start_round(
         replace(data.round, number=data.round.number + 1, first_step=trainer.global_step), _exported(sampler, module)
     )
+    log.info("\nRound %d of %d", data.round.number + 1, data.round.count)
     _ = data.store
     ranks.gather(None)
     if ranks.rank == 0:
@@ -216,7 +219,8 @@ def _outcome_of_export(module: CGPOModule, data: CGPODataModule, trainer: Traine
         if fits or not final.exists():
             final, source = run.results("after"), _exported(run.model, module)
             responder = data.responder(Placement(device, source.config.dtype, spread=not fits), source)
-            accuracy.measure(responder, data.validation_problems, data.options.max_new_tokens, Ranks(device), final)
+            problems, limit = data.validation_problems, data.options.max_new_tokens
+            accuracy.measure(responder, problems, limit, Ranks(device), final, "of the export")
         else:
             log.info("The export does not fit this device, so the final accuracy is that of the weights in training.")
     return accuracy.conclude(run, final, module.record["step"], chosen_by_accuracy=by_accuracy)

@@ -25,6 +25,15 @@ def test_fit_makes_a_run_that_stands_alone_and_a_second_beta_generates_nothing(l
         part in output
         for part in ("τ", "cut off", "No step beat the starting model", "Report: ", "before", "95% interval")
     )
+    story = [
+        "This run trains",
+        "Stage 1 of 5: sample",
+        "So few pairs",
+        "Accuracy before training",
+        "Stage 5 of 5: train",
+    ]
+    places = [output.index(part) for part in (*story, "5 problems are too few to tell")]
+    assert places == sorted(places) and not re.search(r"\x1b|it/s|\|#|█", output)
     [run] = Path("runs").iterdir()
     expected = {"config.yaml", "metrics.csv", "pairs.parquet", "checkpoints", "model", "report.html", "outcome.json"}
     assert expected <= {path.name for path in run.iterdir()}
@@ -115,9 +124,24 @@ def test_top_level_help_imports_nothing_heavy():
 def test_a_verbs_help_explains_every_option(verb, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "2000")
     with pytest.raises(SystemExit, match="0"):
-        main([verb, "--help"])
+        main([verb, "--help", *["all"] * (VERBS[verb][0] != "functions")])
     options = re.findall(r"(?m)^  (--\S+).*?(?:\n {10,}|  +)(.*)", capsys.readouterr().out)
     assert options and [name for name, text in options if text.startswith("(")] == []
+
+
+def test_fits_help_is_short_and_the_long_one_offers_nothing_that_is_refused(capsys):
+    pages = []
+    for more in ([], ["all"]):
+        with pytest.raises(SystemExit, match="0"):
+            main(["fit", "--help", *more])
+        pages.append(capsys.readouterr().out)
+    assert len(pages[0].splitlines()) <= 80 and re.findall(r"(?m)^  --(\S+)", pages[0])[:2] == [
+        "model.policy",
+        "data.problems",
+    ]
+    assert "model.token_budget" in pages[1] and not re.search(
+        "accumulate_grad_batches|overfit_batches|= 1000", pages[1]
+    )
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,13 @@ def test_a_run_shows_its_outcome_first(run, capsys):
     assert not re.search(r"\b(nan|inf)\b", page)
 
 
-@pytest.mark.parametrize(("worse", "verdict"), [(True, "Accuracy fell"), (False, "No clear change")])
+@pytest.mark.parametrize(
+    ("worse", "verdict"),
+    [
+        (True, "Accuracy fell"),
+        (False, "100 problems are too few to tell: the change may be anywhere from -1 to +13 points."),
+    ],
+)
 def test_the_verdict_follows_the_test(run, worse, verdict):
     outcome = json.loads((run / "outcome.json").read_text())
     outcome["difference"] |= {"value": -0.075, "low": -0.13, "high": -0.02} if worse else {"low": -0.01, "p_value": 0.2}

@@ -5,8 +5,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from cgpo_lightning.charts import MAX_POINTS, thin
 from cgpo_lightning.report import batches as source
-from cgpo_lightning.report.charts import MAX_POINTS, thin
 from cgpo_lightning.report.kinds import KINDS, classify
 from cgpo_lightning.report.pair_statistics import CONFIDENCE_BINS, POSITION_BINS, QUANTILES, PairStatistics
 
@@ -102,6 +102,7 @@ def test_kinds_follow_the_documented_rules():
     assert list(zip(tokens, kinds_of(tokens), strict=True)) == expected
 
 
-def test_long_curves_are_averaged_and_lose_what_is_not_finite():
-    points = [(step, step % 2) for step in range(2 * MAX_POINTS)]
-    assert thin([*points, (999, float("nan"))]) == [(2 * index + 0.5, 0.5) for index in range(MAX_POINTS)]
+def test_a_long_curve_keeps_real_points_and_its_spikes_and_loses_what_is_not_finite():
+    points = [(step, {4321: 9.0, 77: -5.0}.get(step, step % 3)) for step in range(9 * MAX_POINTS)]
+    kept = thin([*points, (9000, float("nan"))])
+    assert {(4321, 9.0), (77, -5.0), points[0], points[-1]} <= set(kept) <= set(points) and len(kept) <= MAX_POINTS

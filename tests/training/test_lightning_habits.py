@@ -344,7 +344,7 @@ def test_python_runs_the_whole_pipeline_on_rows_in_memory(policy, precision, wra
     result = cgpo_lightning.fit(CGPOModule(policy, learning_rate=1e-3), data, trainer, ckpt_path="last")
     assert result.outcome == json.loads(result.run.outcome.read_text()) and result.outcome["after"]["problems"] == 2
     assert "Accuracy before" in result.run.report.read_text() and "model.beta" in result.run.report.read_text()
-    assert "## Outcome" in (result.run.model / "README.md").read_text()
+    assert "## Result\n\n    Accuracy on" in (result.run.model / "README.md").read_text()
     from_file = CGPODataModule(policy, problems=tiny.write_jsonl("problems.jsonl", problems[:6]), **options)
     tiny.make_trainer(max_steps=1, precision=precision).fit(CGPOModule(policy), datamodule=from_file)
     assert from_file.store.digest == data.store.digest

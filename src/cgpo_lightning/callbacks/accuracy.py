@@ -46,7 +46,8 @@ class ValidationAccuracy(Callback):
         model.zero_grad()  # the last step's gradients would take the memory that decoding needs
         responder, output = data.responder(model.placement), data.run.results(name) if name else None
         problems, limit = data.validation_problems, data.options.max_new_tokens
-        return accuracy.measure(responder, problems, limit, model.ranks, output, model)
+        when = "before training" if name == "before" else f"at step {trainer.global_step}" if name else "now"
+        return accuracy.measure(responder, problems, limit, model.ranks, output, when, model)
 
 
 def monitored_checkpoint(trainer: Any) -> ModelCheckpoint | None:

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 from lightning.pytorch import Callback
-from tqdm.auto import tqdm
 
 from cgpo_lightning.pairs.store import PairStore
+from cgpo_lightning.progress import Progress
 from cgpo_lightning.storage.cache import cache_root, entry
 from cgpo_lightning.storage.shards import Stage
 from cgpo_lightning.training.model import TrainableModel
@@ -50,9 +50,7 @@ class ReferenceScores(Callback):
         )
         todo = ranks.first([span for span in stage.spans if not (shared and stage.path(span).exists())])
         start, fresh = model.at_start() if todo else model, {}
-        with tqdm(
-            desc="reference", total=sum(map(len, todo)), disable=ranks.rank > 0 or not todo, mininterval=1
-        ) as bar:
+        with Progress("reference", sum(map(len, todo)), shown=ranks.rank == 0 and bool(todo)) as bar:
             for span in todo:
                 step = Step.of(store, np.array(span), options.group_by_problem)
                 fresh[span] = _score(step, start, store.branch_counts.max(), bar)
@@ -62,7 +60,7 @@ class ReferenceScores(Callback):
 
 
 @torch.no_grad()
-def _score(step: Step, model: TrainableModel, width: int, bar: tqdm) -> np.ndarray:  # -> (examples, width)
+def _score(step: Step, model: TrainableModel, width: int, bar: Progress) -> np.ndarray:  # -> (examples, width)
     """All ranks score each shard together, since a sharded model runs only when all of them call it."""
     scores = torch.zeros(len(step.examples) * width, device=model.ranks.device)
     with model.compute_weights():
@@ -70,5 +68,5 @@ def _score(step: Step, model: TrainableModel, width: int, bar: tqdm) -> np.ndarr
             cells = [place * width + n for place in batch.places for n in range(len(step.examples[place].labels))]
             logprobs = model.branch_logprobs(batch.inputs)
             scores[model.to_device(torch.tensor(cells, dtype=torch.int64))] = logprobs[: len(cells)]
-            bar.update(min(len(batch.places) * model.ranks.size, bar.total - bar.n))
+            bar.update(len(batch.places) * model.ranks.size)
     return model.ranks.sum(scores).view(-1, width).cpu().numpy()

@@ -6,16 +6,16 @@ from typing import Any
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
+from cgpo_lightning.callbacks.terminal import announce
 from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
-from cgpo_lightning.models.devices import describe
+from cgpo_lightning.progress import set_outline
 from cgpo_lightning.sharing import shareable
 from cgpo_lightning.training.accuracy import require_same_problems
 from cgpo_lightning.training.checkpoint_io import FolderCheckpointIO
 from cgpo_lightning.training.checks import check_memory, check_setup
 from cgpo_lightning.training.defaults import settle_defaults
 from cgpo_lightning.training.record import run_record
-from cgpo_lightning.training.strategy import compute_dtype
 
 
 class RunFolder(Callback):
@@ -28,12 +28,18 @@ class RunFolder(Callback):
         settle_defaults(trainer, pl_module, data, rounds=False)
         pl_module.save_hyperparameters({}, logger=False)  # `_log_options` logs them, less what is private
         data.start_trial(int(trainer.fast_dev_run))
-        if not data.round.number or trainer.ckpt_path:
-            log.info("%s", describe(trainer.strategy.root_device, compute_dtype(trainer.precision), trainer.world_size))
+        if not (data.round.number and hasattr(pl_module, "model")):  # else a later round of this process begins
+            announce(trainer, pl_module, data)
+            if data.round.count > 1:
+                log.info("\nRound %d of %d", data.round.number + 1, data.round.count)
         check_memory(trainer, pl_module, data)
         store, part = data.store, data.round  # this builds the pairs, before the weights for training are loaded
         check_memory(trainer, pl_module, data)  # now with the longest pair that there is
-        log.info("%s\nRun folder: %s", store.summary, data.run.folder)
+        log.info(
+            "%s%s",
+            store.summary,
+            "" if part.number and hasattr(pl_module, "model") else f"\nRun folder: {data.run.folder}",
+        )
         if stage == "fit":
             data.lock_run()
             require_same_problems(data.run, data.validation_problems, regrade=trainer.is_global_zero)
@@ -78,6 +84,7 @@ class RunFolder(Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not pl_module.in_pipeline:  # the pipeline still has the export to write
             trainer.datamodule.unlock_run()
+            set_outline(())
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero:  # running out of memory may have lowered it

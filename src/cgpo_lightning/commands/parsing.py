@@ -11,6 +11,7 @@ from jsonargparse import ArgumentError, set_parsing_settings
 
 from cgpo_lightning.errors import CGPOError, first_line, require
 
+_WITH_A_CONFIG = ("fit", "plan", "build", "validate")
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
 
@@ -28,7 +29,9 @@ def one_line_errors(verb: str) -> Iterator[None]:
             "model.policy is not set. Add --model.policy with a hub id or a folder.",
         )
         message = re.sub(r"\s+", " ", str(error))[:600].rstrip(". ")
-        raise CGPOError(f"{message}. `cgpo {verb} --help` lists the options.") from None
+        raise CGPOError(
+            f"{message}. `cgpo {verb} --help{' all' * (verb in _WITH_A_CONFIG)}` lists the options."
+        ) from None
     except ValueError as error:  # the parser wraps what a constructor raises
         cause: BaseException | None = error
         while cause and not isinstance(cause, CGPOError):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import yaml
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import LambdaCallback, TQDMProgressBar, WeightAveraging
+from lightning.pytorch.callbacks import LambdaCallback, ProgressBar, WeightAveraging
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
@@ -15,7 +15,9 @@ from transformers.utils.logging import disable_progress_bar
 
 from cgpo_lightning import pipeline
 from cgpo_lightning.callbacks.saving import RunCheckpoint
+from cgpo_lightning.callbacks.terminal import TrainingProgress
 from cgpo_lightning.callbacks.tracking import Tracking, WandbOptions
+from cgpo_lightning.commands.help import correct_help, short_help
 from cgpo_lightning.commands.launching import cluster_plugins, launched, quiet_unless_first
 from cgpo_lightning.commands.parsing import names_a_class, one_line_errors, parser_options, resolve_configs
 from cgpo_lightning.commands.process import tune_process
@@ -27,6 +29,7 @@ from cgpo_lightning.models.memory import free_memory
 from cgpo_lightning.models.source import fastest_dtype
 from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.problems.checker import checker_name
+from cgpo_lightning.progress import set_outline
 from cgpo_lightning.storage.atomic import write_text
 from cgpo_lightning.training.fitting import Fit, require_room_to_build
 from cgpo_lightning.training.strategy import TIMEOUT, CGPOStrategy, compute_dtype
@@ -91,7 +94,12 @@ class Command(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help=explanation)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = config = parser.parse_args(self.arguments)
+        correct_help(parser)
+        arguments = ["--help" if word == "-h" else word for word in self.arguments]
+        if "--help" in arguments and arguments[arguments.index("--help") :][1:2] != ["all"]:
+            print(short_help(parser, self.verb))
+            raise SystemExit(0)
+        self.config = config = parser.parse_args(arguments)
         device = self.choose_device()
         if config.trainer.precision is None:
             native = not device or fastest_dtype(device) == torch.bfloat16
@@ -127,10 +135,8 @@ class Command(LightningCLI):
         callbacks = [*(callbacks if isinstance(callbacks, list) else [callbacks]), writer]
         if settings["enable_checkpointing"] is not False:
             callbacks.append(RunCheckpoint(**config.checkpoint.as_dict()))
-        if settings["enable_progress_bar"] is not False and not any(
-            "ProgressBar" in type(c).__name__ for c in callbacks
-        ):
-            callbacks.append(TQDMProgressBar())
+        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(TrainingProgress())
         if self.verb == "fit" and (config.wandb.project or os.environ.get("WANDB_SWEEP_ID")):
             self.tracking = Tracking(self.config_init.wandb, lambda: self.resolved)
             callbacks.append(self.tracking)
@@ -192,6 +198,7 @@ class Command(LightningCLI):
         devices = 1 if self.datamodule.options.spread else hardware.devices
         with launched(accelerator=hardware.accelerator, devices=devices, num_nodes=hardware.num_nodes) as ranks:
             log.info("%s", describe(ranks.device, self.dtype, ranks.size))
+            set_outline(self.datamodule.stages)
             if ranks.device.type == "cuda" and not self.datamodule.options.spread:
                 require_room_to_build(
                     self.datamodule, self.dtype.itemsize, min(ranks.gather(free_memory(ranks.device)))

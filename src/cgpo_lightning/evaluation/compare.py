@@ -1,13 +1,14 @@
 """The `compare` verb."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
 
+from cgpo_lightning.charts import intervals
 from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.evaluation.plot import accuracy_plot
 from cgpo_lightning.evaluation.results import Results, read_results
 from cgpo_lightning.evaluation.statistics import accuracy, difference
 from cgpo_lightning.run import Run
@@ -45,8 +46,16 @@ def compare(
         write_text(Path(markdown).expanduser(), "\n\n".join([_as_markdown(table), *map(_escape, notes)]) + "\n")
         print(f"Wrote {markdown}.")
     if plot and option:
-        write_text(Path(plot).expanduser(), accuracy_plot(option, points, accuracy(first.outcomes)))
+        points.sort(key=lambda point: _order(point[0]))
+        write_text(Path(plot).expanduser(), intervals(points, accuracy(first.outcomes), option, "accuracy"))
         print(f"Wrote {plot}.")
+
+
+def _order(value: str) -> tuple[float, str]:
+    try:
+        return float(value), value
+    except ValueError:
+        return math.inf, value
 
 
 def _require_same_problems(base: Results, other: Results) -> None:
@@ -93,8 +102,10 @@ def _notes(everything: Sequence[Results], names: Sequence[str]) -> list[str]:
     source = f" ({', '.join(sorted(base.benchmarks))})" if base.benchmarks else ""
     notes = [f"Problems: {len(base.outcomes):,}{source}. Differences are in points, paired by problem."]
     for name, other in zip(names[1:], everything[1:], strict=True):
-        unlike = _unlike_settings(base, other)
-        if difference(base.outcomes, other.outcomes).significantly_worse:
+        unlike, change = _unlike_settings(base, other), difference(base.outcomes, other.outcomes)
+        if not unlike:
+            notes.append(f"{name}: {change.verdict(len(base.outcomes))}")
+        if change.significantly_worse:
             notes.append(
                 f"{name} scored significantly lower, under other settings."
                 if unlike

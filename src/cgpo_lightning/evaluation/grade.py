@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.results import grading_columns, read_flag, row_id, summarize
 from cgpo_lightning.grading import Gold, Grader, check_gradable, require_judgeable
 from cgpo_lightning.grading.code import is_code, validate_tests
 from cgpo_lightning.problems.checker import Checker
 from cgpo_lightning.problems.task import Task
+from cgpo_lightning.progress import Progress
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.tables import Row, read_rows, without_columns, write_jsonl
 
@@ -56,7 +55,7 @@ def grade(
 
 
 def write_graded(path: Path, responses: Iterator[Response], total: int) -> None:
-    with Grader() as grader, tqdm(desc="grading", total=total, unit="response", delay=2, mininterval=1) as bar:
+    with Grader() as grader, Progress("grading", total) as bar:
         write_jsonl(path, _graded_rows(responses, grader, bar))
 
 
@@ -105,7 +104,7 @@ def _validate(responses: Iterator[Response]) -> tuple[int, int]:
     return total, blank
 
 
-def _graded_rows(responses: Iterator[Response], grader: Grader, bar: tqdm) -> Iterator[dict[str, Any]]:
+def _graded_rows(responses: Iterator[Response], grader: Grader, bar: Progress) -> Iterator[dict[str, Any]]:
     for batch in _batches(responses):
         golds = [response.gold for response in batch]
         verdicts = grader.grade([response.text for response in batch], golds)

@@ -10,6 +10,7 @@ from typing import Any
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.statistics import accuracy
 from cgpo_lightning.grading import Gold, grader_name
+from cgpo_lightning.log import counted
 from cgpo_lightning.problems.checker import CheckedRow
 from cgpo_lightning.problems.layouts import QUESTION_COLUMNS, layout_of
 from cgpo_lightning.problems.problem import problem_id
@@ -77,11 +78,11 @@ def summarize(path: str | Path) -> str:
         results = read_results(path)
         score, cut_off = accuracy(results.outcomes), results.cut_off
         responses = score.responses
-        summary = f"Accuracy {score} on {_count(score.problems, 'problem')}, {_count(responses, 'response')}."
+        summary = f"Accuracy {score} on {counted(score.problems, 'problem')}, {counted(responses, 'response')}."
     else:
         flags = [read_flag(row, "cut_off") for row in read_rows(path)]
         responses, cut_off = len(flags), flags.count(True) if any(flag is not None for flag in flags) else None
-        summary = f"{_count(responses, 'response')}, not graded. {_grade_command(path)}"
+        summary = f"{counted(responses, 'response')}, not graded. {_grade_command(path)}"
     return summary if cut_off is None else f"{summary}\nCut off by the length limit: {cut_off:,} of {responses:,}."
 
 
@@ -116,10 +117,6 @@ def read_flag(row: Row, column: str) -> bool | None:
     flag = _FLAGS.get(text.strip().lower())
     require(flag is not None, f"{row.where}: `{column}` is {text[:40]!r}; it must be true or false.")
     return flag
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _grade_command(path: str | Path) -> str:

@@ -49,6 +49,21 @@ class Difference:
     def significantly_worse(self) -> bool:
         return self.value < 0 and self.p_value < ALPHA
 
+    @property
+    def significantly_better(self) -> bool:
+        return self.value > 0 and self.p_value < ALPHA
+
+    def verdict(self, problems: int) -> str:
+        low, high = 100 * self.low, 100 * self.high
+        if self.significantly_better:
+            return f"Accuracy rose: the gain is likely between {low:.1f} and {high:.1f} points."
+        if self.significantly_worse:
+            return f"Accuracy fell: the loss is likely between {-high:.1f} and {-low:.1f} points."
+        if high - low > 10:
+            few = f"{problems:,} problems are" if problems > 1 else "One problem is"
+            return f"{few} too few to tell: the change may be anywhere from {low:+.0f} to {high:+.0f} points."
+        return f"There is no clear change: it is likely between {low:+.1f} and {high:+.1f} points."
+
     def __str__(self) -> str:
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.3f}"
         return (
@@ -69,6 +84,7 @@ class Outcome:
         text = f"Accuracy on {self.after.problems:,} validation problems\n"
         text += f"  before  {self.before}\n  after   {self.after}\n  change  {self.difference}"
         text += f"\n{self.note}" if self.note else ""
+        text += f"\n{self.difference.verdict(self.after.problems)}"
         if self.difference.significantly_worse:
             text += (
                 "\nThis model is significantly WORSE than the one it started from. Lower model.learning_rate, raise "

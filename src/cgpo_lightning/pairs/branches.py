@@ -1,6 +1,7 @@
 """The third stage: the best and the worst candidate are each continued, which makes the pair."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from cgpo_lightning.pairs.schema import SIDES
@@ -38,10 +39,13 @@ def grow_branches(
         yield index, row | {"usage": usage_of(branches)}
 
 
-def pair_text(row: dict[str, Any], responder: Responder) -> dict[str, str]:
-    """The columns that other DPO trainers read."""
-    branches = {s: responder.continuation_text(row["prefix_ids"], ids) for s in SIDES if (ids := row.get(f"{s}_ids"))}
-    return {"prompt": responder.text(row["prefix_ids"]), **branches}
+def pair_text(row: dict[str, Any], responder: Responder) -> dict[str, Any]:
+    """The columns that other DPO trainers and the report read."""
+    text = partial(responder.continuation_text, row["prefix_ids"])
+    columns: dict[str, Any] = {side: text(ids) for side in SIDES if (ids := row.get(f"{side}_ids"))}
+    if row.get("branch_ids"):
+        columns["branch_texts"] = list(map(text, row["branch_ids"]))
+    return {"prompt": responder.text(row["prefix_ids"]), **columns}
 
 
 def fork_columns(fork: Fork, response_ids: list[int]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from cgpo_lightning.storage.atomic import atomic
 from cgpo_lightning.storage.cache import FORMAT_VERSION
 from cgpo_lightning.storage.tables import write_jsonl
 
-_ROW_GROUP = 1024
+_ROW_GROUP, _FEW_PAIRS = 1024, 16
 
 
 @dataclass
@@ -46,14 +46,18 @@ class Summary:
 
     @property
     def advice(self) -> str:
-        """What to do where the problems leave this model little to learn from."""
-        if self.solved.get("never", 0) > 0.9 * sum(self.solved.values()):
-            return (
-                "Few problems were solved. Add easier ones, or raise data.samples_per_problem or data.max_new_tokens."
-            )
-        if self.solved.get("always", 0) > 0.9 * sum(self.solved.values()):
-            return "Nearly every problem is solved already. Add harder ones."
-        return ""
+        """What to change, where the pairs will teach the model little."""
+        total, advice = sum(self.solved.values()), []
+        if self.responses and (self.cut_off or 0) > self.responses / 2:
+            advice.append("Most responses were cut off before their end. Raise data.max_new_tokens.")
+        if self.solved.get("never", 0) > 0.9 * total:
+            advice.append("Few problems were solved. Add easier ones, or raise data.samples_per_problem.")
+        elif self.solved.get("always", 0) > 0.9 * total:
+            advice.append("Nearly every problem is solved already. Add harder ones.")
+        elif self.kept < _FEW_PAIRS:
+            more = "Add problems, or raise data.samples_per_problem." if self.responses else "Add more."
+            advice.append(f"So few pairs will hardly change the model. {more}")
+        return " ".join(advice)
 
     def drop(self, cause: str, count: int = 1) -> None:
         if count:
@@ -66,19 +70,21 @@ class Summary:
     def __str__(self) -> str:
         lines = {"kept": f"{self.kept:,}", "dropped": self.causes}
         if self.threshold is not None:
-            lines["τ"] = f"{self.threshold:.4g}, the {self.stop_quantile} quantile of confidence"
+            lines["threshold"] = f"a branch ends at a token whose confidence is under τ = {self.threshold:.3g}"
         if self.responses is not None:
             lines["cut off"] = f"{self.cut_off:,} of {self.responses:,} responses reached the length limit"
         if self.rollouts:
             lines["cut off"] += f", and {self.cut_off_rollouts:,} of {self.rollouts:,} rollouts"
         if self.solved:
-            lines["solved"] = ", ".join(f"{count:,} {kind}" for kind, count in self.solved.items())
+            lines["solved"] = "of the problems, " + ", ".join(
+                f"{count:,} {kind}" for kind, count in self.solved.items()
+            )
         if self.generated_tokens:
             lines["tokens"] = f"{self.generated_tokens:,} were generated for these pairs"
         lines["mean tokens"] = ", ".join(f"{part} {length:.1f}" for part, length in self.mean_lengths.items())
         if self.computed:
             made = ", ".join(f"{count:,} {stage}" for stage, count in self.computed.items() if count)
-            lines["generated"] = made or "nothing: every stage was in the cache"
+            lines["computed"] = made or "nothing: every stage was in the cache"
         if self.advice:
             lines["advice"] = self.advice
         return "Pairs\n" + "\n".join(f"  {name:<12} {text}" for name, text in lines.items())

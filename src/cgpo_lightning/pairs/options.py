@@ -18,6 +18,7 @@ MAX_SAMPLES_PER_PROBLEM = 4096
 DEFAULT_NEW_TOKENS = 1024
 AUTO: Any = None
 """The default of an option whose value depends on the recipe."""
+DEPEND_ON_THE_RECIPE = ("rounds", "temperature", "candidates", "pairs_per_step")
 
 
 @dataclass(kw_only=True)

@@ -34,6 +34,7 @@ PAIR_SCHEMA = pa.schema(
         "rejected_confidences": FLOATS,
         "threshold": pa.float64(),
         "branch_ids": pa.list_(IDS),
+        "branch_texts": TEXTS,
         "branch_labels": pa.list_(pa.bool_()),
     }
 )

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
@@ -11,7 +11,7 @@ import yaml
 from cgpo_lightning.errors import CGPOError, first_line
 from cgpo_lightning.evaluation.statistics import Accuracy, Difference, Outcome
 from cgpo_lightning.run import Run
-from cgpo_lightning.sharing import flattened, shareable
+from cgpo_lightning.sharing import HIDDEN, flattened, shareable
 from cgpo_lightning.storage.tables import read_rows
 
 
@@ -22,6 +22,8 @@ class RunContents:
     metrics: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
     """Each metric's (step, value) points, those that are not finite included."""
     outcome: Outcome | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
+    """What it was trained on, with what, and validated on."""
 
 
 def read_run(run: Run) -> RunContents:
@@ -35,7 +37,30 @@ def read_run(run: Run) -> RunContents:
         shareable(config),
         _read_metrics(run.metrics) if run.metrics.exists() else {},
         _read_outcome(run.outcome) if run.outcome.exists() else None,
+        _inputs(config) if config else {},
     )
+
+
+def _inputs(config: dict[str, Any]) -> dict[str, str]:
+    """A file is named without its folder, which may be private."""
+    shared = shareable(config)
+
+    def source(*options: str) -> str:
+        option = next((f"data.{name}" for name in options if config.get(f"data.{name}")), "")
+        if shared.get(option) != HIDDEN:
+            return str(shared.get(option, "none"))
+        given = config[option]
+        return ", ".join(PurePath(str(path)).name for path in (given if isinstance(given, list) else [given]))
+
+    graded = f"the checker {shared['data.checker']}" if shared.get("data.checker") else "the problems' answers"
+    reward = (
+        "none, since the pairs were ready-made" if config.get("data.pairs") else shared.get("data.reward") or graded
+    )
+    return {
+        "Trained on": source("pairs", "problems", "samples"),
+        "Reward": reward,
+        "Validated on": source("validation_problems"),
+    }
 
 
 def _read_config(path: Path) -> dict[str, Any]:

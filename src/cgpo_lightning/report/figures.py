@@ -5,26 +5,26 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cgpo_lightning.report.charts import MAX_POINTS, Series, histogram, lines
+from cgpo_lightning.charts import MAX_POINTS, Series, histogram, lines
 from cgpo_lightning.report.contents import RunContents
 from cgpo_lightning.report.pair_statistics import CONFIDENCE_BINS, POSITION_BINS, PairStatistics
 
 LENGTH_BINS = 24
 
-_SPLITS = {"train/{}": ("train", "main"), "val/{}": ("validation", "second")}
+_SPLITS = {"train/{}": ("training", "main"), "val/{}": ("validation", "second validation")}
 _SIDES = {
     "train/chosen_{}": ("chosen", "chosen"),
     "train/rejected_{}": ("rejected", "rejected"),
-    "val/chosen_{}": ("validation", "chosen dashed"),
-    "val/rejected_{}": ("validation", "rejected dashed"),
+    "val/chosen_{}": ("chosen in validation", "chosen validation"),
+    "val/rejected_{}": ("rejected in validation", "rejected validation"),
 }
 MAIN_CURVES = [
+    ("Validation accuracy", "accuracy", _SPLITS),
     ("Loss", "loss", _SPLITS),
     ("Pairs ranked correctly", "preference_accuracy", _SPLITS),
-    ("Implicit reward", "reward", _SIDES),
 ]
 MORE_CURVES = [
-    ("Validation accuracy", "accuracy", _SPLITS),
+    ("Implicit reward", "reward", _SIDES),
     ("Tokens in a validation response", "response_tokens", _SPLITS),
     ("Reward margin", "margin", _SPLITS),
     ("Branch log-probability", "logprob", _SIDES),
@@ -57,10 +57,10 @@ def curves(run: RunContents, wanted: list[tuple[str, str, dict[str, tuple[str, s
             broken = [step for line in series for step, value in line.points if not math.isfinite(value)]
             notes = [f"Not finite, and not drawn: {len(broken):,}, first at step {min(broken):,.0f}."] if broken else []
             if (most := max(len(line.points) for line in series)) > MAX_POINTS:
-                notes.append(f"{most:,} values, averaged into {MAX_POINTS} points.")
+                notes.append(f"Of {most:,} steps, the lowest and the highest of each stretch are drawn.")
             svg = lines(series, "step", y_percent=metric.endswith("accuracy"), from_zero="_per_" in metric)
-            legend = [(line.label, line.style) for line in series if "dashed" not in line.style]
-            legend += [("validation", "muted dashed")] * any("dashed" in line.style for line in series)
+            legend = [(line.label, line.style) for line in series if " in " not in line.label]
+            legend += [("validation", "muted validation")] * any(" in " in line.label for line in series)
             figures.append(Figure(title, svg, " ".join(notes), legend if len(series) > 1 else []))
     return figures
 
@@ -72,7 +72,7 @@ def confidence(stats: PairStatistics) -> Figure:
         "Confidence of sampled tokens",
         histogram(edges, {"main": stats.confidences.tolist()}, "confidence", logarithmic=True, rule=rule),
         f"{stats.tokens_under / stats.tokens:.1%} of the {stats.tokens:,} tokens in these pairs’ responses "
-        "are under τ. Each of those starts a step. The scale is logarithmic.",
+        "are under the threshold τ, at which a branch ends. The scale is logarithmic.",
     )
 
 

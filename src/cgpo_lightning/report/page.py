@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.report import figures
 from cgpo_lightning.report.batches import read_batches, read_summary
+from cgpo_lightning.report.changes import read_changes
 from cgpo_lightning.report.contents import RunContents, read_run
 from cgpo_lightning.report.first_errors import FirstErrors
 from cgpo_lightning.report.kinds import KINDS
@@ -53,8 +54,9 @@ def _default_output(path: Path) -> Path:
 def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
     run = read_run(Run(source)) if source.is_dir() else RunContents()
     files = Run(source).all_pairs() if source.is_dir() else [pairs]
-    summary = read_summary(pairs)
-    for later in map(read_summary, files[1:]):
+    rounds = list(map(read_summary, files))
+    summary = dict(rounds[0])
+    for later in rounds[1:]:
         summary |= {name: summary[name] + later[name] for name in ("responses", "cut_off")}
         summary["dropped"] = dict(Counter(summary["dropped"]) + Counter(later["dropped"]))
     stats, sample = PairStatistics(), Sample()
@@ -80,6 +82,8 @@ def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
         is_run=source.is_dir(),
         run=run,
         summary=summary,
+        rounds=rounds if rounds[0].get("solved") or len(rounds) > 1 else [],
+        changes=read_changes(Run(source)) if source.is_dir() else None,
         stats=stats,
         sample=sample,
         seed=SEED,

@@ -11,7 +11,7 @@ SEED = 0
 MAX_PAIRS = 1000
 MAX_BYTES = 8_000_000
 TOKENS_BEFORE_FORK, TOKENS_FROM_FORK = 1500, 500
-MAX_CHARACTERS = 8000
+MAX_CHARACTERS, MAX_BRANCHES = 8000, 12
 
 
 class Sample:
@@ -57,8 +57,18 @@ def _card(row: dict[str, Any]) -> dict[str, Any]:
         if card["whole"]:
             branches = {side: text.removeprefix(shared) for side, text in branches.items()}
         prompt = row["question"] or prompt.removesuffix(shared)
-    card |= {side: {"text": _clip(text), "size": sizes[side]} for side, text in branches.items()}
-    return card | {"question": _clip(prompt)}
+    card |= {side: {"text": clip(text), "size": sizes[side]} for side, text in branches.items()}
+    if labels := row["branch_labels"]:  # of a file that has no text for them, only the first of each label is known
+        first = {
+            labels.index(label): card[side]["text"]
+            for side, label in (("chosen", True), ("rejected", False))
+            if label in labels
+        }
+        texts = row["branch_texts"] or [first.get(n) for n in range(len(labels))]
+        tree = [[label, clip(text)] for label, text in zip(labels, texts, strict=False) if text is not None]
+        card |= {"tree": tree[:MAX_BRANCHES], "branches": len(labels)}
+        prompt = row["question"] or prompt
+    return card | {"question": clip(prompt)}
 
 
 def _fork(row: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +96,6 @@ def _text(row: dict[str, Any], name: str, ids: str) -> str:
     return " ".join(map(str, row[ids] or ())) if row[name] is None else row[name]
 
 
-def _clip(text: str) -> str:
-    extra, half = len(text) - MAX_CHARACTERS, MAX_CHARACTERS // 2
+def clip(text: str, most: int = MAX_CHARACTERS) -> str:
+    extra, half = len(text) - most, most // 2
     return f"{text[:half]}\n[… {extra:,} characters not shown …]\n{text[-half:]}" if extra > 0 else text

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from cgpo_lightning.errors import CGPOError
-from cgpo_lightning.log import progress
+from cgpo_lightning.progress import Progress
 from cgpo_lightning.storage.atomic import atomic, lock_file
 
 Advance = Callable[[int], object]
@@ -107,16 +107,16 @@ class Stage:
                     yield span
 
         cached = self.rows - sum(map(len, todo))
-        with progress(self.name, self.rows, initial=cached, shown=rank == 0 and bool(todo)) as bar:
+        with Progress(self.name, self.rows, initial=cached, shown=rank == 0 and bool(todo)) as bar:
             try:  # it waits for one shard at a time, since two processes that waited while holding could deadlock
                 for spans, timeout in ((own, 0), (todo, 0), *(([span], -1) for span in todo)):
                     for span, table in tables(claim(spans, timeout), bar.update):
                         self.write(span, table)
                         locks.pop(span).release()
                         computed += len(span)
-                        bar.update(max(0, cached + computed - bar.n))
+                        bar.update(max(0, cached + computed - bar.done))
             finally:
                 for lock in locks.values():
                     lock.release()
-            bar.update(self.rows - bar.n)
+            bar.update(self.rows - bar.done)
         return computed

@@ -15,10 +15,11 @@ from cgpo_lightning.evaluation.answering import Answering, Question
 from cgpo_lightning.evaluation.results import grading_columns, read_outcomes
 from cgpo_lightning.evaluation.statistics import Outcome, Outcomes, accuracy, best_by_cross_validation, difference
 from cgpo_lightning.grading import Grader, grader_name
-from cgpo_lightning.log import progress
+from cgpo_lightning.log import log
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.progress import Progress
 from cgpo_lightning.run import Run
 from cgpo_lightning.sampling.responder import Responder, make_sampler
 from cgpo_lightning.storage.atomic import atomic, write_json
@@ -33,14 +34,15 @@ def measure(
     max_new_tokens: int,
     ranks: Ranks,
     output: Path | None,
+    when: str,
     model: LanguageModel | None = None,
 ) -> dict[str, float]:
-    """Greedy accuracy and mean response length of `model`, or else of the policy's stored weights."""
+    """Greedy accuracy and mean response length of `model`, or else of the stored policy. `when` is for the log."""
     share = problems[ranks.rank :: ranks.size]
     questions = [Question(problem.id, ids) for problem, ids in zip(share, responder.prompt_ids(share), strict=True)]
     with (
         _decoding_with(responder, model, ranks),
-        progress("accuracy", len(share), shown=ranks.rank == 0) as bar,
+        Progress("accuracy", len(share), shown=ranks.rank == 0) as bar,
     ):
         answering = Answering(max_new_tokens=max_new_tokens)
         found = {}
@@ -61,7 +63,10 @@ def measure(
         rows.append({"question": problem.question, "answer": problem.answer} | settings | answer)
     if output and ranks.rank == 0:
         write_jsonl(output, rows)
-    return {"val/accuracy": accuracy(outcomes).value, "val/response_tokens": tokens / len(problems)}
+    score, cut_off = accuracy(outcomes), sum(bool(row["cut_off"]) for row in rows)
+    advice = " Raise data.max_new_tokens, or this measures brevity." * (cut_off > len(rows) / 2)
+    log.info("Accuracy %s: %s. Responses cut off: %s.%s", when, score, f"{cut_off:,} of {len(rows):,}", advice)
+    return {"val/accuracy": score.value, "val/response_tokens": tokens / len(problems)}
 
 
 def require_same_problems(run: Run, problems: Sequence[Problem], *, regrade: bool = True) -> None:

@@ -14,6 +14,8 @@ _RATE_TIMES_WIDTH = 1.25e-5 * 576  # tuned at a width of 576. Adam's best rate f
 def settle_defaults(trainer: Any, module: Any, data: Any, *, rounds: bool) -> None:
     """Fill in each option that was left unset. `rounds` says whether the caller can run more than one round."""
     options, model = data.options, module.options
+    module.left_to_default |= {f"{'trainer' if n == 'max_epochs' else 'model'}.{n}" for n in module.unset_options}
+    module.left_to_default |= {f"data.{name}" for name in data.unset_options}
     single = trainer.max_steps != -1 or trainer.fast_dev_run or model.reference == "resident"
     if data.round.count == 1 and (options.rounds or 1) > 1:
         require(rounds, f"data.rounds={options.rounds} needs cgpo_lightning.fit(module, data, trainer), or `cgpo fit`.")

@@ -80,6 +80,7 @@ def run_record(trainer: Any) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "options": training_options(trainer, module, data) | {"the pairs": data.store.digest},
+        "left_to_default": sorted(module.left_to_default),
         "policy": module.source.name,
         "revision": module.source.revision,
         "dtype": str(module.model.placement.dtype).removeprefix("torch."),

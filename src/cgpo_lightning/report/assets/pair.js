@@ -57,7 +57,10 @@ function candidates(pair) {
   const low = Math.min(...rewards), high = Math.max(...rewards);
   // Rewards between 0 and 1 are drawn as they are; others have no natural scale.
   const scaled = (reward) => (low >= 0 && high <= 1 ? reward : (reward - low) / (high - low || 1));
-  const decimals = [2, 3, 4, 5].find((tried) => high - low >= 10 ** (1 - tried)) ?? 6;
+  // Rewards that differ must read differently.
+  const apart = (digits) => new Set(rewards.map((reward) => Number(reward.toPrecision(digits)))).size === new Set(rewards).size;
+  const digits = [2, 3, 4, 5, 6].find(apart) ?? 7;
+  const written = (reward) => (reward && Math.abs(reward) < 1e-3 ? reward.toExponential(digits - 1) : String(Number(reward.toPrecision(digits))));
   const measure = (label, text, share) =>
     html("div", { class: "measure" }, html("span", {}, label), html("span", {}, text),
       html("span", { class: "track" }, html("span", { class: "bar", style: `width:${100 * share}%` })));
@@ -65,7 +68,7 @@ function candidates(pair) {
     html("div", { class: `candidate ${index === pair.best ? "chosen" : index === pair.worst ? "rejected" : ""}` },
       html("code", { title: token }, visible(token)),
       measure("prob.", percent(probability), probability),
-      measure("reward", reward.toFixed(decimals).replace("-", "−"), scaled(reward))));
+      measure("reward", written(reward).replaceAll("-", "−"), scaled(reward))));
   return html("div", { class: "candidates" }, ...cards);
 }
 
@@ -85,6 +88,14 @@ function branch(pair, side) {
     html("div", { class: "text" }, ...parts));
 }
 
+function tree(pair) {
+  const boxes = pair.tree.map(([chosen, text]) =>
+    html("div", { class: `branch ${chosen ? "chosen" : "rejected"}` },
+      html("div", { class: "heading" }, html("h3", {}, chosen ? "↑ Chosen" : "↓ Rejected")), html("div", { class: "text" }, text)));
+  const more = pair.branches - boxes.length;
+  return html("div", { class: `branches${boxes.length === 1 ? " one" : ""}` }, ...boxes, ...(more ? [note(`${more} more not shown`)] : []));
+}
+
 function drawWires(root) {
   const wires = root.querySelector(".wires");
   if (!wires) return;
@@ -100,7 +111,7 @@ function drawWires(root) {
 
 function drawPair(root, pair) {
   const labels = [`Pair ${pair.pair}`, pair.split, pair.problem && `problem ${pair.problem}`, pair.tokens && `sample ${pair.sample}`];
-  const branches = html("div", { class: "branches" }, branch(pair, "chosen"), branch(pair, "rejected"));
+  const branches = pair.tree ? tree(pair) : html("div", { class: "branches" }, branch(pair, "chosen"), branch(pair, "rejected"));
   root.replaceChildren(note(labels.filter(Boolean).join(" · ")), html("div", { class: "question text" }, pair.question));
   if (!pair.tokens) return root.append(branches);
 
@@ -116,7 +127,7 @@ function drawPair(root, pair) {
     branches,
     stage("3", "Train to prefer the chosen branch", note(pair.whole
       ? "here both run to the end, and whole responses are compared"
-      : "each runs until the model is unsure again, or the response ends")),
+      : "each ends by the next token that the model is unsure of")),
   );
   sampled.scrollTop = sampled.querySelector(".fork").offsetTop - sampled.clientHeight / 2;
   drawWires(root);

@@ -1,0 +1,42 @@
+"""The validation problems that training fixed or broke."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from cgpo_lightning.evaluation.results import read_flag
+from cgpo_lightning.report.sample import clip
+from cgpo_lightning.run import Run
+from cgpo_lightning.storage.tables import read_rows
+
+MOST_SHOWN = 50
+_CHARACTERS = 3000
+
+
+@dataclass
+class Changes:
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("fixed", "broken", "right", "wrong"), 0))
+    """`right` and `wrong` count the problems that stayed so."""
+    cut_off: list[int] = field(default_factory=lambda: [0, 0])
+    """Before and after."""
+    shown: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {"fixed": [], "broken": []})
+
+
+def read_changes(run: Run) -> Changes | None:
+    """Both files list the same problems in the same order."""
+    paths = run.results("before"), run.results("after")
+    if not all(path.exists() for path in paths):
+        return None
+    changes = Changes()
+    for rows in zip(*map(read_rows, paths), strict=False):
+        before, after = (bool(read_flag(row, "correct")) for row in rows)
+        kind = ("right" if after else "broken") if before else ("fixed" if after else "wrong")
+        sides = [
+            {"text": clip(row.text("response") or "", _CHARACTERS), "cut_off": read_flag(row, "cut_off")}
+            for row in rows
+        ]
+        changes.counts[kind] += 1
+        changes.cut_off = [count + bool(side["cut_off"]) for count, side in zip(changes.cut_off, sides, strict=True)]
+        if before != after and changes.counts[kind] <= MOST_SHOWN:
+            about = {name: clip(rows[0].text(name) or "", _CHARACTERS) for name in ("question", "answer")}
+            changes.shown[kind].append(about | {"sides": sides})
+    return changes
