@@ -45,7 +45,7 @@ class CGPOModule(LightningModule):
         """Trains a Hugging Face model on a CGPODataModule's pairs.
 
         Args:
-            policy: The model to train: a hub id or a folder. The reference is this model as training starts.
+            policy: The model to train: a hub id or a folder.
         """
         super().__init__()
         self.save_hyperparameters(logger=False)  # a subclass's arguments too. A callback logs what is safe to share.

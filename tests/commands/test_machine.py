@@ -8,15 +8,18 @@ import types
 from pathlib import Path
 
 import flash_stand_in
+import lightning_utilities.core.rank_zero
 import pytest
 import tiny
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import rank_zero_only
 from torch.distributed.run import parse_args
 
 from cgpo_lightning import CGPODataModule, CGPOError, CGPOModule
 from cgpo_lightning.cli import main
 from cgpo_lightning.commands.training import Command
+from cgpo_lightning.log import log
 from cgpo_lightning.models import attention, backbone, devices
 from cgpo_lightning.rewards import LogitsReward
 from cgpo_lightning.training import checks, scoring
@@ -94,7 +97,10 @@ def test_a_flash_attn_that_fails_when_it_is_called_leaves_pytorchs_kernel(llama,
 
 
 @pytest.mark.parametrize("slurm", [{}, {"NTASKS_PER_NODE": "1"}, {"NTASKS": "2", "NNODES": "2", "NODEID": "1"}])
-def test_one_slurm_task_on_a_node_starts_a_process_for_each_device(llama, slurm):
+def test_one_slurm_task_on_a_node_starts_a_process_for_each_device(llama, slurm, monkeypatch):
+    for ranked in (rank_zero_only, lightning_utilities.core.rank_zero.rank_zero_only):
+        monkeypatch.setattr(ranked, "rank", 0)  # a Trainer sets these for the whole process
+    monkeypatch.setattr(log, "disabled", False)
     job = {"NTASKS": "1", "NNODES": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0", "JOB_ID": "7", "JOB_NAME": "fit"}
     os.environ |= {f"SLURM_{name}": value for name, value in (job | {"NODELIST": "node[3-4]"} | slurm).items()}
     nodes = os.environ["SLURM_NNODES"]

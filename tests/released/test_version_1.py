@@ -49,11 +49,8 @@ def test_a_run_exports_loads_and_reports(name):
     assert module.hparams.learning_rate == 1e-3
     assert tiny.relative_error(tiny.weights(module), dict(read_weights(checkpoint))) == 0
     main(["report", str(run)])
-    body = [
-        re.search(r'(?s)<section id="outcome">.*</section>', text)[0]
-        for text in (page, (run / "report.html").read_text())
-    ]
-    assert body[0].partition("Configuration")[0] == body[1].partition("Configuration")[0]
+    shown = r'(?s)(?:class="big[^>]*>|id="data">)([^<]*)<'  # the accuracies, and the pairs
+    assert re.findall(shown, page) == re.findall(shown, (run / "report.html").read_text()) != []
     # In bf16, version 1 rounded each weight to the nearest value.
     error = tiny.relative_error(tiny.saved_weights("exported"), tiny.saved_weights(run / "model"))
     assert error < (4e-3 if name in ("bf16", "8bit") else 1e-6)

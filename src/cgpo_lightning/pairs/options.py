@@ -37,11 +37,11 @@ class DataOptions(Task):
     """Divide the samples into this many rounds, each made by the model that the round before trained. By default 1
     with a reward, and else up to 8."""
     samples_per_problem: int = 1
-    """Responses sampled for each problem. Each gives at most one pair for each fork."""
+    """Responses sampled for each problem."""
     temperature: float = AUTO
     """For sampling and for confidences. By default 0.7 with a reward (the paper states none), and else 0.3."""
     max_new_tokens: int = DEFAULT_NEW_TOKENS
-    """The longest response, with its branch."""
+    """The most tokens in a response."""
     max_length: int | None = None
     """The longest prompt plus response. By default, the model's context. Over-long rows are left out and counted."""
     candidates: int = AUTO

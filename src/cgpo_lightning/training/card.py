@@ -66,7 +66,7 @@ def _card(source: ModelSource, prompter: Prompter, record: dict[str, Any], optio
         "Result": f"{_NO_RESULT}\n",
         "Use": _use(source, prompter, options),
         "Data": _data(options),
-        "Settings": f"These differ from the defaults. `{RECIPE_FILE}` has all of them.\n\n{_literal(_settings(record))}",
+        "Settings": f"These differ from the defaults. `{RECIPE_FILE}` has all.\n\n{_literal(_settings(record))}",
         "Licence": f"The base model's licence applies{f': `{terms}`' if terms else ', and its card names none'}.\n",
     }
     return (

@@ -14,7 +14,7 @@ class ModelOptions:
     trust_remote_code: bool = False
     """Let the policy run Python code that comes with it."""
     beta: float = 0.1
-    """The inverse temperature of the loss. Raising it holds the policy nearer to the reference."""
+    """The β of the DPO loss. Raising it holds the model nearer to the one that it started from."""
     learning_rate: float = AUTO
     """The peak rate. By default the paper's 5e-7, or 1e-5 with LoRA. The verified recipe takes a higher one, which
     falls as the model's width grows."""
