@@ -21,7 +21,9 @@ def varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, causal, window=(-1, -1),
         assert len(queries) <= max_q and 0 < len(keys) == end - cu_k[i] <= max_k
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
         scores = (scores / softcap).tanh() * softcap if softcap else scores
-        age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))  # lower right
+        age = (places := torch.arange(len(keys), device=q.device))[
+            len(keys) - len(queries) :, None
+        ] - places  # lower right
         hidden = (causal & (age < 0)) | ((window[0] >= 0) & (age > window[0]))
         scores = scores.masked_fill(hidden, -torch.inf)
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))

@@ -18,7 +18,7 @@ from cgpo_lightning.storage.atomic import write_json
 ROOT = Path(__file__).parents[1]
 DOCTOR, BENCHMARK = ["-m", "cgpo_lightning", "doctor"], ["tools/benchmark.py", "--device=cuda", "--shape=7b"]
 STEPS = {  # each with its limit in seconds
-    "doctor": (420, DOCTOR),
+    "doctor": (540, DOCTOR),
     "parity and sampler tests": (240, ["-m", "pytest", "-q", "-m", "gpu", "-o", "addopts=--import-mode=importlib"]),
     "full fine-tune at 7B": (300, [*DOCTOR, "--large=true", "--only=7B"]),
     "sampling at Mistral-7B's shape": (

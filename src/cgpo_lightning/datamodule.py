@@ -140,11 +140,12 @@ class CGPODataModule(LightningDataModule):
             if self._trial
             else self.options
         )
+        problems = self.problems if options.samples else self.problems[: self._trial]  # given samples may be of any
         build = recipe(
             options,
             responder,
             self.seed,
-            self.problems[: self._trial],
+            problems,
             held_out,
             ranks.rank,
             ranks.size,

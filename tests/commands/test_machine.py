@@ -108,6 +108,8 @@ def test_one_slurm_task_on_a_node_starts_a_process_for_each_device(llama, slurm,
     assert isinstance(cluster := trainer.strategy.cluster_environment, LightningEnvironment)
     assert (trainer.world_size, trainer.node_rank) == (4 * int(nodes), int(nodes) - 1)
     assert not cluster.creates_processes_externally and (nodes == "1" or cluster.main_address == "node3")
+    with pytest.raises(CGPOError, match=f"Set trainer.num_nodes={nodes}"):
+        Command("fit", [f"--model.policy={llama}", "--trainer.num_nodes=3"])
     if not slurm:
         with pytest.raises(CGPOError, match="SLURM started 1 tasks for 4 devices"):
             checks.check_trainer(tiny.make_trainer(devices=4))

@@ -7,12 +7,14 @@ import pytest
 import tiny
 import torch
 import yaml
+from transformers import AutoConfig
 
 from cgpo_lightning import CGPOError
 from cgpo_lightning.cli import main
 from cgpo_lightning.commands.parsing import shipped_configs
 from cgpo_lightning.commands.planning import PlanCommand
 from cgpo_lightning.commands.training import Command
+from cgpo_lightning.models.footprint import Shape
 from cgpo_lightning.models.source import ModelSource
 from cgpo_lightning.training import checks
 from cgpo_lightning.training.fitting import MODES
@@ -126,3 +128,10 @@ def test_a_job_too_large_for_the_host_is_refused_before_anything_is_built(monkey
     with pytest.raises(SystemExit):
         main(["fit", *recipe("metamath-mistral-7b"), "--trainer.precision=bf16-mixed"])
     assert "Add --config hardware/lora" in capsys.readouterr().err and not list(Path().glob("runs/*"))
+
+
+@pytest.mark.parametrize("kind", ["gemma3n_text", "gemma4_text", "mixtral", "gpt2", "mamba"])
+def test_the_shape_of_models_with_unusual_configs_is_known(kind):
+    shape = Shape.of(AutoConfig.for_model(kind))
+    assert all(type(size) is int and size > 0 for size in vars(shape).values())
+    assert kind != "mixtral" or shape.inner_width == 2 * 14336

@@ -55,9 +55,9 @@ def _evaluate_on_every_gpu(evaluation: Any) -> None:
     if torch.cuda.device_count() < 2 or evaluation.spread or evaluation.server:
         evaluation.run()
         return
-    from cgpo_lightning.commands.launching import launched
+    from cgpo_lightning.commands.launching import launched, slurm_nodes
 
-    with launched(accelerator="cuda", devices="auto") as ranks:
+    with launched(slurm_nodes(), accelerator="cuda", devices="auto") as ranks:
         evaluation.run(ranks.device, ranks.rank, ranks.size)
 
 

@@ -9,16 +9,22 @@ from typing import Any
 from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
+from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
 from cgpo_lightning.training.ranks import Ranks
 
 
-def cluster_plugins() -> list[Any]:
+def slurm_nodes() -> int:
+    return int(os.environ.get("SLURM_NNODES") or os.environ.get("SLURM_JOB_NUM_NODES") or 1)
+
+
+def cluster_plugins(num_nodes: int) -> list[Any]:
     """Lightning expects SLURM to start a task for each GPU. With one task on a node, it would use one GPU or raise."""
-    nodes = os.environ.get("SLURM_JOB_NUM_NODES") or os.environ.get("SLURM_NNODES") or "1"
-    if os.environ.get("SLURM_NTASKS") != nodes or TorchElasticEnvironment.detect():
+    nodes = slurm_nodes()
+    if os.environ.get("SLURM_NTASKS") != str(nodes) or TorchElasticEnvironment.detect():
         return []
-    if nodes != "1":
+    require(nodes == num_nodes, f"SLURM started this job on {nodes} nodes. Set trainer.num_nodes={nodes}.")
+    if nodes > 1:
         os.environ.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(os.environ["SLURM_NODELIST"]))
         os.environ.setdefault("MASTER_PORT", str(15000 + int(os.environ["SLURM_JOB_ID"]) % 10000))
         os.environ["NODE_RANK"] = os.environ["SLURM_NODEID"]
@@ -26,9 +32,9 @@ def cluster_plugins() -> list[Any]:
 
 
 @contextmanager
-def launched(**hardware: Any) -> Iterator[Ranks]:
+def launched(num_nodes: int, **hardware: Any) -> Iterator[Ranks]:
     """For work that needs no Trainer."""
-    fabric = Fabric(**hardware, plugins=cluster_plugins())
+    fabric = Fabric(**hardware, num_nodes=num_nodes, plugins=cluster_plugins(num_nodes))
     fabric.launch()
     quiet_unless_first(fabric.global_rank)
     try:

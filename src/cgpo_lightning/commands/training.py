@@ -149,7 +149,7 @@ class Command(LightningCLI):
         if isinstance(settings["strategy"], str) and not any(
             isinstance(plugin, ClusterEnvironment) for plugin in plugins
         ):
-            settings["plugins"] = plugins + cluster_plugins()
+            settings["plugins"] = plugins + cluster_plugins(settings["num_nodes"])
         try:
             trainer = Trainer(**settings | {"callbacks": callbacks, "strategy": strategy})
         except (ValueError, TypeError) as error:

@@ -10,7 +10,7 @@ import traceback
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -79,9 +79,10 @@ def machine() -> dict[str, str]:
 
 
 def _in_own_process(name: str, device: str, scratch: Path, seconds: float) -> list[str]:
-    """A CUDA error spoils its whole process. The processes are forked from one that has only imported the libraries."""
-    context, result = multiprocessing.get_context("forkserver"), scratch / "result.txt"
-    context.set_forkserver_preload([__name__, "cgpo_lightning.commands.training"])
+    """A CUDA error spoils its whole process. Only without a GPU is it forked, since imports can start CUDA."""
+    multiprocessing.set_forkserver_preload([__name__, "cgpo_lightning.commands.training"])
+    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    result = scratch / "result.txt"
     result.unlink(missing_ok=True)
     (process := context.Process(target=_check, args=(name, device, scratch, result))).start()
     try:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 from torch import nn
 
 from cgpo_lightning.models.source import ModelSource
@@ -28,6 +29,8 @@ class WeightCounts:
     """Those of the linear layers in the blocks, which are all that can be quantized."""
     linear_sides: int
     """The inputs plus the outputs of those layers. Adapters have this many weights for each rank."""
+    stored_quantized: bool
+    """Such a checkpoint is taken to have 4 bits a weight, so that it is never refused wrongly."""
 
     @classmethod
     def of(cls, source: ModelSource) -> Self:
@@ -39,10 +42,12 @@ class WeightCounts:
         in_blocks = total - sum(weight.numel() for weight in outside)
         in_linears = sum(linear.weight.numel() for linear in linears)
         sides = sum(linear.in_features + linear.out_features for linear in linears)
-        return cls(total, in_blocks, in_linears, sides or 1)
+        return cls(total, in_blocks, in_linears, sides or 1, bool(getattr(source.config, "quantization_config", None)))
 
     def bytes(self, itemsize: int, quantization: str | None) -> float:
-        linear_itemsize = {None: itemsize, "8bit": 1.01, "4bit": 0.5625}[quantization]
+        linear_itemsize = {None: itemsize, "8bit": 1.01, "4bit": 0.5625}[
+            "4bit" if self.stored_quantized else quantization
+        ]
         return (self.total - self.in_linears) * itemsize + self.in_linears * linear_itemsize
 
 
@@ -57,15 +62,19 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any) -> Self:
+        """Where the layers differ, each size is the largest."""
         config = config.get_text_config()
-        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-        head_size = getattr(config, "head_dim", None) or width // heads
-        key_heads = getattr(config, "num_key_value_heads", None) or heads
-        one = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
-        inner_width = one * (getattr(config, "num_experts_per_tok", None) or 1)
-        inner_width += getattr(config, "shared_expert_intermediate_size", None) or 0
-        layers = config.num_hidden_layers
-        return cls(layers, width, inner_width, heads * head_size, key_heads * head_size, config.vocab_size)
+        layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+
+        def size(name: str) -> int:
+            return max(int(np.max(getattr(layer, name, None) or 0)) for layer in layers)
+
+        width, heads = size("hidden_size"), size("num_attention_heads") or 1
+        head_size, key_heads = size("head_dim") or width // heads, size("num_key_value_heads") or heads
+        one_expert = size("moe_intermediate_size") or size("intermediate_size") or 4 * width
+        inner_width = one_expert * (size("num_experts_per_tok") or 1) + size("shared_expert_intermediate_size")
+        widths = width, inner_width, heads * head_size, key_heads * head_size
+        return cls(config.num_hidden_layers, *widths, config.vocab_size)
 
     def cache_bytes(self, itemsize: int) -> int:
         """The keys and values of one token."""

@@ -127,13 +127,13 @@ def _decoding_with(responder: Responder, model: LanguageModel | None, ranks: Ran
         if model is None:
             yield
         else:
-            responder.sampler = make_sampler(model, responder.slots, graphs=not isinstance(model, FSDPModule))
             with (
                 torch.no_grad(),
                 torch.compiler.set_stance("force_eager"),
                 unsharded(model, ranks),
                 model.compute_weights(),
-            ):
+            ):  # the sampler is made last, since its cache takes the memory that these leave
+                responder.sampler = make_sampler(model, responder.slots, graphs=not isinstance(model, FSDPModule))
                 yield
     finally:
         responder.release()
