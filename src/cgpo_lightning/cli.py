@@ -14,7 +14,7 @@ from cgpo_lightning.errors import CGPOError, first_line
 from cgpo_lightning.stopping import Stopped, exit_for, handle_signals, stop_now
 
 VERBS = {
-    "plan": ("planning", "estimate a fit's memory, time and cost, with no GPU and no weights"),
+    "plan": ("planning", "estimate a fit's memory, time and cost before running it"),
     "fit": ("training", "build or reuse pairs, train, and export a Hugging Face model"),
     "validate": ("training", "measure the loss and accuracy of a model or checkpoint on held-out data"),
     "build": ("training", "build pairs with fit's config and write them to a file, without training"),

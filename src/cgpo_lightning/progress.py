@@ -17,7 +17,7 @@ STAGES = {
     "forks": "score the candidate tokens",
     "branches": "continue the best and the worst",
     "confidences": "compute the confidences",
-    "reference": "score the pairs before training",
+    "reference": "score the data with the reference model",
     "training": "train",
     "accuracy": "measure the accuracy",
     "responses": "answer the problems",

@@ -55,7 +55,7 @@ def test_a_gpu_that_torch_cannot_use_is_an_error(
 def test_the_cpu_can_be_asked_for_and_the_first_line_says_where_it_runs(llama, a_gpu_that_torch_cannot_use, capsys):
     options = [f"--model.policy={llama}", f"--data.pairs={tiny.write_jsonl('pairs.jsonl', tiny.make_pairs(2))}"]
     main(["fit", *options, "--trainer.accelerator=cpu", "--trainer.precision=32-true", "--trainer.max_steps=1"])
-    assert capsys.readouterr().out.startswith("Running on the CPU (threads: 1), in fp32, with the blocked attention")
+    assert capsys.readouterr().out.startswith("Running on the CPU (threads: 1), in fp32, with plain matrix products")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     assert devices.default_device().type == "cpu"
 

@@ -106,6 +106,7 @@ def test_a_probe_measures_lengths_the_solve_rate_and_the_speed(llama, monkeypatc
     options = [f"--model.policy={llama}", "--data.problems=arithmetic:150", "--data.max_new_tokens=3"]
     probed = plan(*options, "--data.validation_problems=arithmetic:validation:9", "--probe=8")
     assert probed["measured"][1:] == ["responses of 3 tokens", "25% of samples right", "the speed of one device"]
+    assert re.match("Of 8 sampled responses, 2 were right and . were cut off.*Raise data.max_new", probed["probe"])
     assert probed["fits"] and probed["stages"][0]["tokens"] == pytest.approx(450, rel=0.2)
     assert "the speed of one device" not in plan(*options, "--probe=2", "--gpu=h100")["measured"]
 

@@ -2,6 +2,7 @@ import re
 from xml.etree import ElementTree
 
 import pytest
+import tiny
 
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.evaluation.compare import compare
@@ -116,3 +117,14 @@ def test_plot_needs_the_run(tmp_path):
     base, other = (results(tmp_path / "results" / f"{name}.jsonl", 5, model="some/policy") for name in "ab")
     with pytest.raises(CGPOError, match=r"b.jsonl: no run folder found for its model \(some/policy\)"):
         compare(base, [other], plot=str(tmp_path / "p.svg"), option="data.seed")
+
+
+@pytest.mark.parametrize("cut_off", [False, True])
+def test_a_gain_on_responses_that_had_been_cut_off_is_called_into_question(tmp_path, capsys, cut_off):
+    paths = []
+    for name, right in (("base", 4), ("other", 16)):
+        rows = [{"problem_id": n, "correct": n < right, "cut_off": cut_off and right <= n < 12} for n in range(20)]
+        paths.append(tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows))
+    compare(paths[0], paths[1:])
+    text = capsys.readouterr().out
+    assert "other: Accuracy rose" in text and ("On 8 of the 12 problems that improved" in text) == cut_off

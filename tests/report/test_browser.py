@@ -157,7 +157,9 @@ def test_a_real_run_of_many_steps_shows_true_values_its_rounds_its_trees_and_wha
     before, after = (tiny.read_jsonl(run.results(name)) for name in ("before", "after"))
     for kind, was in (("fixed", False), ("broken", True)):
         flipped = [(b, a) for b, a in zip(before, after, strict=True) if b["correct"] == was != a["correct"]]
-        assert page.locator(f"#{kind} summary").all_text_contents() == [row["question"] for row, _ in flipped]
+        assert page.locator(f"#{kind} details:not(.more) > summary").all_text_contents() == [
+            row["question"] for row, _ in flipped
+        ]
         assert page.locator(f"#{kind} .branch").count() == 2 * len(flipped)
     assert page.locator("#changes details").count() and page.locator("#rounds tr").count() == 3
     page.locator(".entry", has_text="3 responses").first.click()

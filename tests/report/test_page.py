@@ -26,7 +26,7 @@ def cards(page):
 def test_a_run_shows_its_outcome_first(run, capsys):
     page = render(run)
     assert capsys.readouterr().out == f"Report: {run / 'report.html'}\n"
-    parts = ["owner/tiny", "2 held out", "40.0%", "47.5%", "+7.5", "Accuracy rose", "Loss", 'id="pairs"']
+    parts = ["owner/<wbr>tiny", "2 held out", "40.0%", "47.5%", "+7.5", "Accuracy rose", "Loss", 'id="pairs"']
     parts += ["Tokens per pair", "Kinds of token", "Dropped: equal rewards", "3 of 25 responses"]
     places = [page.index(part) for part in parts]
     assert places == sorted(places)

@@ -56,9 +56,7 @@ def test_the_export_is_the_trained_model_in_the_dtype_it_computed_in(models, kin
     tiny.assert_is_rounded(loaded, tiny.weights(module))
 
 
-def test_the_card_has_the_licence_the_prompt_the_changed_settings_and_a_snippet_that_runs(
-    llama, tmp_path, monkeypatch, capsys
-):
+def test_the_card_has_the_licence_the_prompt_the_changed_settings_and_a_snippet_that_runs(llama, tmp_path, capsys):
     policy = shutil.copytree(llama, "policy")
     Path(policy, "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     tiny.fit(policy, PAIRS, {"beta": 0.25}, {"template": "<b>{question}\n```"}, max_steps=1).export("model")
@@ -67,9 +65,8 @@ def test_the_card_has_the_licence_the_prompt_the_changed_settings_and_a_snippet_
     assert "    <s><b>{question}\n    ```\n" in card and "Training pairs: local data" in card
     assert "model.beta: 0.25" in card and not re.search("weight_decay|nll_weight|temperature|pairs_per_step", card)
     assert not any(str(tmp_path.parent).encode() in file.read_bytes() for file in Path("model").iterdir())
-    monkeypatch.chdir("model")
     capsys.readouterr()
-    exec(re.search(r"(?ms)^(`{3,})python\n(.*?)^\1$", card)[2], {})
+    exec(re.search(r"(?ms)^(`{3,})python\n(.*?)^\1$", card)[2].replace("path/to/this/folder", "model"), {})
     assert capsys.readouterr().out
 
 

@@ -30,16 +30,13 @@ class RunFolder(Callback):
         data.start_trial(int(trainer.fast_dev_run))
         if not (data.round.number and hasattr(pl_module, "model")):  # else a later round of this process begins
             announce(trainer, pl_module, data)
+            log.info("Run folder: %s", data.run.folder)
             if data.round.count > 1:
                 log.info("\nRound %d of %d", data.round.number + 1, data.round.count)
         check_memory(trainer, pl_module, data)
         store, part = data.store, data.round  # this builds the pairs, before the weights for training are loaded
         check_memory(trainer, pl_module, data)  # now with the longest pair that there is
-        log.info(
-            "%s%s",
-            store.summary,
-            "" if part.number and hasattr(pl_module, "model") else f"\nRun folder: {data.run.folder}",
-        )
+        log.info("%s", store.summary)
         if stage == "fit":
             data.lock_run()
             require_same_problems(data.run, data.validation_problems, regrade=trainer.is_global_zero)

@@ -20,8 +20,10 @@ def announce(trainer: Any, module: Any, data: Any) -> None:
     if options.pairs or options.samples or data.run_dir:
         what = "its pairs" if data.run_dir else "the given pairs" if options.pairs else "the given samples"
     else:
-        method = "the verified recipe" if options.verified else f"the reward {type(options.reward).__name__}"
-        what = f"{counted(len(data.problems), 'problem')}, with {method}"
+        method = (
+            "learning from its own right responses" if options.verified else f"with {type(options.reward).__name__}"
+        )
+        what = f"{counted(len(data.problems), 'problem')}, {method}"
     rounds = f"Each of its {data.round.count} rounds has" if data.round.count > 1 else "It has"
     lines = [f"This run trains {module.source.name} on {what}. {rounds} {counted(len(stages), 'stage')}:"]
     lines += [f"  {number}. {STAGES[name]}" for number, name in enumerate(stages, 1)]
@@ -30,6 +32,7 @@ def announce(trainer: Any, module: Any, data: Any) -> None:
         lines.append(f"Accuracy on {problems} is measured before training, as it goes, and at the end.")
     else:
         lines.append("With no data.validation_problems, it will not show whether the model got better.")
+    lines.append(f"The learning rate is {module.options.learning_rate:g}.")
     log.info("%s", "\n".join(lines))
 
 

@@ -213,10 +213,11 @@ class Command(LightningCLI):
         if self.tracking:
             self.tracking.finish(result.outcome)
         options = self.datamodule.options
-        words = ["--model", str(result.run.model), "--benchmark", options.validation_problems or "gsm8k"]
+        words = ["--model", str(result.run.model), "--benchmark", "TEST_FILE"]
         words += ["--checker", checker_name(options.checker)] if options.checker else []
         words += ["--output", "results.jsonl", "--max_new_tokens", str(options.max_new_tokens)]
         if not result.outcome or result.outcome.get("beats_start", True):
-            print(f"Next: cgpo evaluate {shlex.join(words)}")
+            print("Next, evaluate this model and the starting one on test problems, and `cgpo compare` the two files:")
+            print(f"  cgpo evaluate {shlex.join(words)}")
         if result.outcome:
             print(f"\n{result.outcome['text']}")

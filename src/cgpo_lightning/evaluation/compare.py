@@ -9,7 +9,7 @@ import yaml
 
 from cgpo_lightning.charts import intervals
 from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.evaluation.results import Results, read_results
+from cgpo_lightning.evaluation.results import Results, brevity_warning, read_results
 from cgpo_lightning.evaluation.statistics import accuracy, difference
 from cgpo_lightning.run import Run
 from cgpo_lightning.storage.atomic import write_text
@@ -104,7 +104,7 @@ def _notes(everything: Sequence[Results], names: Sequence[str]) -> list[str]:
     for name, other in zip(names[1:], everything[1:], strict=True):
         unlike, change = _unlike_settings(base, other), difference(base.outcomes, other.outcomes)
         if not unlike:
-            notes.append(f"{name}: {change.verdict(len(base.outcomes))}")
+            notes.append(f"{name}: {change.verdict(len(base.outcomes))} {brevity_warning(base, other)}".strip())
         if change.significantly_worse:
             notes.append(
                 f"{name} scored significantly lower, under other settings."

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.statistics import accuracy
 from cgpo_lightning.grading import Gold, grader_name
@@ -27,6 +29,8 @@ class Results:
     outcomes: dict[str, list[bool]]
     cut_off: int | None
     """How many responses hit the length limit, or None if the file does not say."""
+    cut_off_problems: set[str]
+    """Those with such a response."""
     models: frozenset[str]
     benchmarks: frozenset[str]
     settings: dict[str, set[str]]
@@ -50,7 +54,7 @@ def read_results(path: str | Path) -> Results:
     outcomes: dict[str, list[bool]] = defaultdict(list)
     settings: dict[str, set[str]] = defaultdict(set)
     golds: dict[str, set[str]] = defaultdict(set)
-    cut_off = None
+    cut_off, cut_off_problems = None, set[str]()
     for position, row in enumerate(read_rows(path)):
         correct = read_flag(row, "correct")
         require(correct is not None, f"{row.where}: no verdict in `correct`. {_grade_command(path)}")
@@ -60,12 +64,22 @@ def read_results(path: str | Path) -> Results:
                 golds[problem].add(gold)
         if (was_cut_off := read_flag(row, "cut_off")) is not None:
             cut_off = (cut_off or 0) + was_cut_off
+            cut_off_problems.update([problem] * was_cut_off)
         columns = {name: row[name] or "default" for name in ("model", "benchmark", "template", "grader") if name in row}
         for name, value in (columns | (row["settings"] if isinstance(row.get("settings"), dict) else {})).items():
             settings[name].add(str(value))
     require(outcomes, f"{path} has no rows. Give a file that `evaluate` or `grade` wrote.")
     models, benchmarks = (frozenset(settings.pop(name, ())) for name in ("model", "benchmark"))
-    return Results(Path(path).expanduser(), dict(outcomes), cut_off, models, benchmarks, dict(settings), dict(golds))
+    return Results(
+        Path(path).expanduser(),
+        dict(outcomes),
+        cut_off,
+        cut_off_problems,
+        models,
+        benchmarks,
+        dict(settings),
+        dict(golds),
+    )
 
 
 def read_outcomes(path: str | Path) -> dict[str, list[bool]]:
@@ -83,7 +97,21 @@ def summarize(path: str | Path) -> str:
         flags = [read_flag(row, "cut_off") for row in read_rows(path)]
         responses, cut_off = len(flags), flags.count(True) if any(flag is not None for flag in flags) else None
         summary = f"{counted(responses, 'response')}, not graded. {_grade_command(path)}"
-    return summary if cut_off is None else f"{summary}\nCut off by the length limit: {cut_off:,} of {responses:,}."
+    if cut_off is None:
+        return summary
+    advice = " That is most of them, so raise max_new_tokens." * (cut_off > responses / 2)
+    return f"{summary}\nCut off by the length limit: {cut_off:,} of {responses:,}.{advice}"
+
+
+def brevity_warning(base: Results, other: Results) -> str:
+    """A model can gain by only learning to finish within the length limit."""
+    gained = {p for p, right in other.outcomes.items() if np.mean(right) > np.mean(base.outcomes.get(p, right))}
+    if len(cut_off := gained & base.cut_off_problems) <= len(gained) / 2:
+        return ""
+    return (
+        f"On {len(cut_off):,} of the {counted(len(gained), 'problem')} that improved, the starting model had been cut "
+        "off, so a gain may only be one of brevity. Evaluate both models with a higher max_new_tokens."
+    )
 
 
 def row_id(row: Row, position: int) -> str:

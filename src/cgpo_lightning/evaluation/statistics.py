@@ -83,8 +83,7 @@ class Outcome:
     def __str__(self) -> str:
         text = f"Accuracy on {self.after.problems:,} validation problems\n"
         text += f"  before  {self.before}\n  after   {self.after}\n  change  {self.difference}"
-        text += f"\n{self.note}" if self.note else ""
-        text += f"\n{self.difference.verdict(self.after.problems)}"
+        text += f"\n{self.difference.verdict(self.after.problems)}" + (f"\n{self.note}" if self.note else "")
         if self.difference.significantly_worse:
             text += (
                 "\nThis model is significantly WORSE than the one it started from. Lower model.learning_rate, raise "

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.models.attention import usable_kernels
+from cgpo_lightning.models.attention import BLOCKED, usable_kernels
 
 _USE_THE_CPU = "To run on the CPU, set CUDA_VISIBLE_DEVICES to an empty value, or pass --trainer.accelerator=cpu."
 
@@ -64,7 +64,8 @@ def describe(device: torch.device, dtype: torch.dtype, count: int = 1) -> str:
         processes = f" in each of {count} processes" if count > 1 else ""
         where = f"the CPU (threads: {torch.get_num_threads()}{processes})"
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
-    return f"Running on {where}, in {precision}, with the {usable_kernels(device, dtype)[0]} attention kernel."
+    kernel = "plain matrix products" if (best := usable_kernels(device, dtype)[0]) == BLOCKED else best
+    return f"Running on {where}, in {precision}, with {kernel} for attention."
 
 
 def host_memory() -> int:

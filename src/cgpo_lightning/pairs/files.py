@@ -13,17 +13,21 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cgpo_lightning.errors import CGPOError
+from cgpo_lightning.log import counted
 from cgpo_lightning.pairs.schema import DRAFT_SCHEMA, PAIR_SCHEMA, PARTS, conform
 from cgpo_lightning.storage.atomic import atomic
 from cgpo_lightning.storage.cache import FORMAT_VERSION
 from cgpo_lightning.storage.tables import write_jsonl
 
+_ROWS = {"rollouts": "forks"}  # what a row of a stage is, where its name would mislead
 _ROW_GROUP, _FEW_PAIRS = 1024, 16
 
 
 @dataclass
 class Summary:
     kept: int = 0
+    trees: int = 0
+    """How many of the kept rows list a problem's whole responses, and are no pair."""
     dropped: dict[str, int] = field(default_factory=dict)
     threshold: float | None = None
     stop_quantile: float | None = None
@@ -69,25 +73,29 @@ class Summary:
 
     def __str__(self) -> str:
         lines = {"kept": f"{self.kept:,}", "dropped": self.causes}
-        if self.threshold is not None:
+        if self.trees:
+            pairs = counted(self.kept - self.trees, "preference pair")
+            lines["kept"] = f"the responses to {counted(self.trees, 'problem')}, and {pairs}"
+        elif self.threshold is not None:
             lines["threshold"] = f"a branch ends at a token whose confidence is under τ = {self.threshold:.3g}"
         if self.responses is not None:
             lines["cut off"] = f"{self.cut_off:,} of {self.responses:,} responses reached the length limit"
         if self.rollouts:
             lines["cut off"] += f", and {self.cut_off_rollouts:,} of {self.rollouts:,} rollouts"
         if self.solved:
-            lines["solved"] = "of the problems, " + ", ".join(
-                f"{count:,} {kind}" for kind, count in self.solved.items()
+            lines["solved"] = "{always:,} in every try, {sometimes:,} in some, and {never:,} in none".format(
+                **self.solved
             )
         if self.generated_tokens:
             lines["tokens"] = f"{self.generated_tokens:,} were generated for these pairs"
-        lines["mean tokens"] = ", ".join(f"{part} {length:.1f}" for part, length in self.mean_lengths.items())
+        if not self.trees:
+            lines["mean tokens"] = ", ".join(f"{part} {length:.1f}" for part, length in self.mean_lengths.items())
         if self.computed:
-            made = ", ".join(f"{count:,} {stage}" for stage, count in self.computed.items() if count)
+            made = ", ".join(f"{count:,} {_ROWS.get(stage, stage)}" for stage, count in self.computed.items() if count)
             lines["computed"] = made or "nothing: every stage was in the cache"
         if self.advice:
             lines["advice"] = self.advice
-        return "Pairs\n" + "\n".join(f"  {name:<12} {text}" for name, text in lines.items())
+        return "Training data\n" + "\n".join(f"  {name:<12} {text}" for name, text in lines.items())
 
 
 def draft_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
@@ -104,6 +112,7 @@ def kept_pairs(drafts: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Tabl
             summary.drop(cause, count)
         table = conform(table.filter(table["dropped"].is_null()))
         summary.kept += len(table)
+        summary.trees += pc.count(table["branch_ids"]).as_py()
         tokens.update({part: pc.sum(pc.list_value_length(table[f"{part}_ids"])).as_py() or 0 for part in PARTS})
         counts.update({part: pc.count(table[f"{part}_ids"]).as_py() for part in PARTS})
         if len(table):

@@ -31,8 +31,8 @@ class DataOptions(Task):
     samples: str | None = None
     """Responses that another engine sampled, in place of the first stage."""
     reward: Reward | None = None
-    """What ranks the candidates at a fork, for the paper's method: a class name or class_path, with init_args. With no
-    reward, the problems' answers are used by the verified recipe, which trains on the responses that are right."""
+    """What ranks the candidates at a fork, for the paper's method, such as RolloutReward or ASPRML. With no reward,
+    the model trains on its own responses that match the answers (the verified recipe)."""
     rounds: int = AUTO
     """Divide the samples into this many rounds, each made by the model that the round before trained. By default 1
     with a reward, and else up to 8."""

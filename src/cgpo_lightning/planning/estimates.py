@@ -23,6 +23,12 @@ class Lengths:
     """How far into a response it is forked."""
     solved: float = 0.5
     """The share of samples that are right."""
+    cut_off: float = 0.0
+
+    @property
+    def rescued(self) -> float:
+        """The share of unsolved problems that forks solve. This rule fits SmolLM2-135M on arithmetic."""
+        return 0.55 * self.solved
 
     @classmethod
     def assumed(cls, prompt: float, template: float, limit: int) -> Self:

@@ -1,6 +1,7 @@
 """Making a plan from a module and a data module, with no weights unless it probes."""
 
 import random
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
@@ -16,12 +17,13 @@ from cgpo_lightning.models.footprint import GIB, MOST_SLOTS, usable
 from cgpo_lightning.models.source import Placement
 from cgpo_lightning.models.tree import Ids, common_length
 from cgpo_lightning.pairs.build import Build
+from cgpo_lightning.pairs.files import Summary
 from cgpo_lightning.pairs.prompts import Prompt
 from cgpo_lightning.pairs.ready_made import ready_made_drafts
 from cgpo_lightning.planning import probing
 from cgpo_lightning.planning.cards import Card
 from cgpo_lightning.planning.estimates import MATRIX_SHARE, MEMORY_SHARE, Lengths, Speed
-from cgpo_lightning.planning.stages import RESCUED, Job
+from cgpo_lightning.planning.stages import Job
 from cgpo_lightning.training.fitting import Fit, require_room_to_build
 
 
@@ -32,7 +34,7 @@ class PlanOptions:
     gpus: int | None = None
     """How many of them. By default trainer.devices, or else all that are here, or one named card."""
     price: float | None = None
-    """The price of one card for an hour, to get the job's cost."""
+    """The price of one card for an hour. The job's cost is given in the same currency."""
     probe: int = 0
     """Sample this many problems, to measure lengths, the solve rate and this machine's speed. It loads the weights."""
 
@@ -78,6 +80,7 @@ def make_plan(module: Any, data: Any, trainer: Any, fit: Fit, card: Card, option
     return modes["as configured"] | {
         "fits": not remedy,
         "remedy": remedy,
+        "probe": _findings(data.options, lengths, min(options.probe, len(data.problems))) if options.probe else None,
         "cheapest_mode": min(whole or fitting, key=lambda name: round(modes[name]["hours"], 2), default=None),
         "policy": module.source.name,
         "billion_weights": memory.counts.total / 1e9,
@@ -164,6 +167,15 @@ def _measures_speed(options: PlanOptions) -> bool:
     return bool(options.probe) and options.gpu in (None, "cpu")
 
 
+def _findings(data: Any, lengths: Lengths, count: int) -> str:
+    """With the advice that the run itself would give."""
+    right, cut_off = round(lengths.solved * count), round(lengths.cut_off * count)
+    solved = {"always": 0, "never": count - right, "sometimes": right} if right < count else {"always": right}
+    summary = Summary(kept=sys.maxsize, responses=count, cut_off=cut_off, solved=solved if probing.grades(data) else {})
+    graded = f"{right:,} were right and " if probing.grades(data) else ""
+    return f"Of {count:,} sampled responses, {graded}{cut_off:,} were cut off. {summary.advice}".strip()
+
+
 def _explain(notes: dict[str, list[str]], data: Any, lengths: Lengths, options: PlanOptions) -> None:
     given = data.pairs or data.samples
     found = notes["measured" if options.probe or given else "assumed"]
@@ -171,7 +183,7 @@ def _explain(notes: dict[str, list[str]], data: Any, lengths: Lengths, options: 
     if probing.grades(data) and not data.pairs:
         notes["measured" if options.probe else "assumed"].append(f"{lengths.solved:.0%} of samples right")
     if data.verified and data.candidates:
-        notes["assumed"].append(f"forks that solve {RESCUED:.0%} of the rest")
+        notes["assumed"].append(f"forking solves {lengths.rescued:.0%} of the problems whose samples are wrong")
     if _measures_speed(options):
         notes["measured"].append("the speed of one device")
     else:

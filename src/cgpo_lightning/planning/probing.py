@@ -46,6 +46,7 @@ def measure_lengths(
     lengths = replace(
         assumed, response=float(np.mean(sizes)), longest_response=max(sizes), fork=sum(forks) / sum(sizes)
     )
+    lengths = replace(lengths, cut_off=float(np.mean([completion.finish == "length" for completion in completions])))
     if grades(options):
         texts = [
             responder.response_text(*s) * (c.finish != "length") for s, c in zip(samples, completions, strict=True)

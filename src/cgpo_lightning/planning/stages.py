@@ -12,9 +12,8 @@ from cgpo_lightning.rewards import RolloutReward
 from cgpo_lightning.rewards.model import ModelReward
 from cgpo_lightning.training.fitting import Fit
 
-RESCUED = 0.4
-"""The share of unsolved problems that the verified recipe's forks are assumed to solve."""
 _START_SECONDS = 8
+_LIBRARY_BYTES = 2**30  # in the host's memory
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,7 @@ class Job:
             held = memory.static - memory.trained * 4 / (memory.ranks if memory.sharded else 1)  # less the gradients
             size = min(usable(self.fit.free), one.bytes + held)
             costs.append(replace(one, tokens=one.tokens * times, seconds=one.seconds * times, bytes=size))
+        costs = [replace(cost, bytes=cost.bytes + _LIBRARY_BYTES * self.card.is_cpu) for cost in costs]
         passes = 3 + rounds * (1 + self.epochs)  # each round's weights are written and read, and each epoch saves
         return [*costs, Cost("loading and saving", 0, 0, _START_SECONDS + self.speed.load * passes)]
 
@@ -105,7 +105,7 @@ class Job:
     def _training(self) -> Iterator[Cost]:
         options, lengths, memory, count = self.options, self.lengths, self.fit.memory, self._count
         if options.verified:
-            rescued = count * (1 - lengths.solved) * RESCUED * bool(options.candidates)
+            rescued = count * (1 - lengths.solved) * lengths.rescued * bool(options.candidates)
             trees = count * lengths.solved + rescued
             pairs, prefix = rescued / 2, self._own_prompt + lengths.fork * lengths.response
             examples, tokens = trees + pairs, trees * (self._own_prompt + lengths.response) + pairs * (prefix + 16)

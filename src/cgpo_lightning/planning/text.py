@@ -3,11 +3,20 @@
 from typing import Any
 
 from cgpo_lightning.log import duration
+from cgpo_lightning.progress import STAGES
+
+_NAMES = {"rollouts": "continue from the forks", "reward": STAGES["forks"], "loading and saving": "load and save"}
 
 
 def plan_text(plan: dict[str, Any]) -> str:
     stages = [
-        [s["name"], f"{s['tokens']:,.0f}" if s["tokens"] else "", f"{s['sequences'] or ''}", _gib(s["gib"]), _time(s)]
+        [
+            _NAMES.get(s["name"]) or STAGES.get(s["name"], s["name"]),
+            f"{s['tokens']:,.0f}" if s["tokens"] else "",
+            f"{s['sequences'] or ''}",
+            _gib(s["gib"]),
+            _time(s),
+        ]
         for s in plan["stages"]
     ]
     modes = [
@@ -20,8 +29,10 @@ def plan_text(plan: dict[str, Any]) -> str:
         ]
         for name, m in plan["modes"].items()
     ]
-    price = f", and costs {_cost(plan)}" if plan["cost"] is not None else ""
-    verdict = f"It fits, takes about {_time(plan)}{price}." if plan["fits"] else f"It does not fit. {plan['remedy']}"
+    price = f", at a cost of {_cost(plan)}" if plan["cost"] is not None else ""
+    verdict = (
+        f"It fits, and takes about {_time(plan)}{price}." if plan["fits"] else f"It does not fit. {plan['remedy']}"
+    )
     if plan["cheapest_mode"] not in (None, "as configured"):
         verdict += f" The cheapest mode that fits is {plan['cheapest_mode']}."
     sharded = ", sharded with FSDP" if plan["strategy"] == "fsdp" else ""
@@ -29,11 +40,15 @@ def plan_text(plan: dict[str, Any]) -> str:
         [
             f"{plan['policy']} has {plan['billion_weights']:.3g} billion weights. The plan is for {plan['devices']} × "
             f"{plan['device']}{sharded}, with {plan['usable_gib']:.1f} GiB to use on each.",
-            _table(["stage", "tokens", "sequences at once", "GiB", "time"], stages),
-            _table(["mode", "trains", "GiB of state", "peak GiB", "time", "cost" if price else ""], modes),
+            _table(["stage", "tokens", "batch size", "peak GiB", "time"], stages),
+            _table(
+                ["with --config", "trains", "GiB without activations", "peak GiB", "time", "cost" if price else ""],
+                modes,
+            ),
             f"Measured: {'; '.join(plan['measured'])}.\nAssumed: {'; '.join(plan['assumed'])}.\n"
             "Memory is calculated from the model's config.",
             f"{verdict} It needs {plan['disk_gib']:,.1f} GiB of disk.",
+            *filter(None, [plan["probe"]]),
         ]
     )
 

@@ -17,7 +17,8 @@ class Changes:
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("fixed", "broken", "right", "wrong"), 0))
     """`right` and `wrong` count the problems that stayed so."""
     cut_off: list[int] = field(default_factory=lambda: [0, 0])
-    """Before and after."""
+    right_but_cut_off: list[int] = field(default_factory=lambda: [0, 0])
+    """Both are before and after."""
     shown: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {"fixed": [], "broken": []})
 
 
@@ -35,7 +36,9 @@ def read_changes(run: Run) -> Changes | None:
             for row in rows
         ]
         changes.counts[kind] += 1
-        changes.cut_off = [count + bool(side["cut_off"]) for count, side in zip(changes.cut_off, sides, strict=True)]
+        for index, right in enumerate((before, after)):
+            changes.cut_off[index] += bool(sides[index]["cut_off"])
+            changes.right_but_cut_off[index] += right and bool(sides[index]["cut_off"])
         if before != after and changes.counts[kind] <= MOST_SHOWN:
             about = {name: clip(rows[0].text(name) or "", _CHARACTERS) for name in ("question", "answer")}
             changes.shown[kind].append(about | {"sides": sides})

@@ -21,11 +21,11 @@ _SIDES = {
 MAIN_CURVES = [
     ("Validation accuracy", "accuracy", _SPLITS),
     ("Loss", "loss", _SPLITS),
-    ("Pairs ranked correctly", "preference_accuracy", _SPLITS),
+    ("Tokens in a validation response", "response_tokens", _SPLITS),
 ]
 MORE_CURVES = [
+    ("Pairs ranked correctly", "preference_accuracy", _SPLITS),
     ("Implicit reward", "reward", _SIDES),
-    ("Tokens in a validation response", "response_tokens", _SPLITS),
     ("Reward margin", "margin", _SPLITS),
     ("Branch log-probability", "logprob", _SIDES),
     ("Gradient norm", "grad_norm", _SPLITS),
@@ -72,7 +72,8 @@ def confidence(stats: PairStatistics) -> Figure:
         "Confidence of sampled tokens",
         histogram(edges, {"main": stats.confidences.tolist()}, "confidence", logarithmic=True, rule=rule),
         f"{stats.tokens_under / stats.tokens:.1%} of the {stats.tokens:,} tokens in these pairs’ responses "
-        "are under the threshold τ, at which a branch ends. The scale is logarithmic.",
+        "are under the threshold τ, at which a branch ends. With several rounds, the line is at the highest τ. "
+        "The scale is logarithmic.",
     )
 
 

@@ -32,7 +32,7 @@ class PairStatistics:
 
     def __init__(self) -> None:
         self.pairs = self.built = self.with_ids = self.tokens = self.tokens_under = self.branch_tokens = 0
-        self.threshold = 0.0
+        self.threshold, self.trees = 0.0, 0
         self.whole_responses = False
         self.splits: Counter[str] = Counter()
         self.lengths: dict[str, Counter[int]] = {name.removesuffix("_ids"): Counter() for name in IDS}
@@ -45,6 +45,7 @@ class PairStatistics:
 
     def add(self, batch: pa.RecordBatch) -> None:
         self.pairs += len(batch)
+        self.trees += int(present(batch, ["branch_labels"]).sum())
         self.splits.update(batch["split"].drop_null().to_pylist())
         has_ids = present(batch, IDS)
         self.with_ids += int(has_ids.sum())

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.evaluation.answering import Answering, Question
-from cgpo_lightning.evaluation.results import grading_columns, read_outcomes
+from cgpo_lightning.evaluation.results import brevity_warning, grading_columns, read_outcomes, read_results
 from cgpo_lightning.evaluation.statistics import Outcome, Outcomes, accuracy, best_by_cross_validation, difference
 from cgpo_lightning.grading import Grader, grader_name
 from cgpo_lightning.log import log
@@ -64,7 +64,7 @@ def measure(
     if output and ranks.rank == 0:
         write_jsonl(output, rows)
     score, cut_off = accuracy(outcomes), sum(bool(row["cut_off"]) for row in rows)
-    advice = " Raise data.max_new_tokens, or this measures brevity." * (cut_off > len(rows) / 2)
+    advice = " That is most of them, so raise data.max_new_tokens." * (cut_off > len(rows) / 2)
     log.info("Accuracy %s: %s. Responses cut off: %s.%s", when, score, f"{cut_off:,} of {len(rows):,}", advice)
     return {"val/accuracy": score.value, "val/response_tokens": tokens / len(problems)}
 
@@ -105,16 +105,16 @@ def conclude(run: Run, final: Path, step: int, *, chosen_by_accuracy: bool = Fal
     if final != run.results("after"):
         with atomic(run.results("after")) as draft:
             shutil.copyfile(final, draft)
-    after: Outcomes
-    before, after, note = read_outcomes(run.results("before")), read_outcomes(final), ""
+    start, end = read_results(run.results("before")), read_results(final)
+    before, notes = start.outcomes, [brevity_warning(start, end)]
+    after: Outcomes = end.outcomes
     own, rivals = accuracy(after).value, run.step_results() if chosen_by_accuracy else {}
     if len(rivals) > 1:
         after = best_by_cross_validation([after if n == step else read_outcomes(path) for n, path in rivals.items()])
-        note = (
-            f"Step {step} was the most accurate of {len(rivals)}, at {own:.1%}. So that this choice does not "
-            "flatter the gain, each problem counts with the step that was best on other problems."
-        )
-    result = Outcome(accuracy(before), accuracy(after), difference(before, after), note)
+        notes.append(f"The model is that of step {step}, the best of the {len(rivals)} that were measured.")
+        if accuracy(after).value != own:
+            notes.append(f"It scored {own:.1%}. The figure above is corrected for the luck in that choice.")
+    result = Outcome(accuracy(before), accuracy(after), difference(before, after), " ".join(filter(None, notes)))
     outcome = asdict(result) | {"significantly_worse": result.difference.significantly_worse, "text": str(result)}
     outcome |= {"step": step, "beats_start": own > result.before.value}
     write_json(run.outcome, outcome)

@@ -18,7 +18,11 @@ from cgpo_lightning.sharing import HIDDEN, shareable
 from cgpo_lightning.storage.atomic import write_json, write_text
 from cgpo_lightning.training.options import ModelOptions
 
-_NO_RESULT = "This export was not measured. `cgpo evaluate` and `cgpo compare` show what it gains."
+_NO_RESULT = "These exported weights have not been measured. `cgpo evaluate` and `cgpo compare` show what it gains."
+_VERIFIED = (
+    "on its own responses that were checked to be right, and on any preference pairs that their forks gave. This is "
+    "not the method of the paper on [CGPO]"
+)
 _DEFAULTS = {
     **{f"model.{field.name}": field.default for field in fields(ModelOptions)},
     **{f"data.{field.name}": field.default for field in fields(DataOptions)},
@@ -29,9 +33,9 @@ _DEFAULTS = {
 _SAID_ELSEWHERE = ("problems", "pairs", "samples", "validation_problems", "template", "system", "trust_remote_code")
 _SNIPPET = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
-name = "."  # this model's folder, or its name on the hub
+name = "path/to/this/folder"  # or the model's name on the hub
 tokenizer, model = AutoTokenizer.from_pretrained(name{trust}), AutoModelForCausalLM.from_pretrained(name{trust})
-chat = [{{"role": "user", "content": "Ada has 7 apples and buys 5 more. How many does she have?"}}]
+chat = [{{"role": "user", "content": "What is 7 plus 5?"}}]  # put a question of your task here
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 output = model.generate(**inputs, max_new_tokens={length}, do_sample=False{stops})
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
@@ -60,7 +64,7 @@ def _card(source: ModelSource, prompter: Prompter, record: dict[str, Any], optio
         f"A {type(source.config).__name__.removesuffix('Config')} model" if source.local else source.name.split("/")[-1]
     )
     base = "a local model" if source.local else f"[{source.name}](https://huggingface.co/{source.name})"
-    method = "on its own responses that were checked to be right, with [CGPO]" if verified else "with [CGPO]"
+    method = _VERIFIED if verified else "with [CGPO]"
     terms = licence.get("license_name") or licence.get("license")
     sections = {
         "Result": f"{_NO_RESULT}\n",

@@ -16,8 +16,8 @@ class ModelOptions:
     beta: float = 0.1
     """The β of the DPO loss. Raising it holds the model nearer to the one that it started from."""
     learning_rate: float = AUTO
-    """The peak rate. By default the paper's 5e-7, or 1e-5 with LoRA. The verified recipe takes a higher one, which
-    falls as the model's width grows."""
+    """The peak rate. With no reward it is 0.0072 divided by the model's width, and ten times that with LoRA. With a
+    reward it is the paper's 5e-7, or 1e-5 with LoRA."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """What follows the warm-up."""
     warmup_ratio: float = AUTO

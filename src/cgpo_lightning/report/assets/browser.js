@@ -60,7 +60,7 @@ function refresh() {
   const query = search.value.trim().toLowerCase(), key = orders[order.value];
   shown = pairs.filter((pair) => !query || matches(pair, query)).sort((a, b) => key(a) - key(b));
   list.replaceChildren(...shown.map((pair) => (pair.entry ??= entry(pair))));
-  document.getElementById("count").textContent = count(shown.length, "pair");
+  document.getElementById("count").textContent = count(shown.length, "row");
   select(shown.includes(picked) ? picked : shown[0]);
 }
 

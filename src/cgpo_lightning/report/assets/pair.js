@@ -39,7 +39,7 @@ function response(pair) {
   if (pair.start) box.append(note(`${count(pair.start, "earlier token")} not shown`));
   pair.tokens.forEach((token, index) => {
     const at = pair.start + index, confidence = pair.confidences[index];
-    if (at in pair.stepAt) box.append(html("span", { class: "step", title: `step ${pair.stepAt[at]} starts` }));
+    if (at in pair.stepAt) box.append(html("span", { class: "step", title: `reasoning step ${pair.stepAt[at]} of ${pair.steps} starts` }));
     const attributes = {
       class: `token ${at === pair.fork ? "fork" : at > pair.fork ? "after" : ""}`,
       style: `--unsure:${(1 - confidence) ** 2}`,
@@ -110,7 +110,7 @@ function drawWires(root) {
 }
 
 function drawPair(root, pair) {
-  const labels = [`Pair ${pair.pair}`, pair.split, pair.problem && `problem ${pair.problem}`, pair.tokens && `sample ${pair.sample}`];
+  const labels = [`#${pair.pair}`, pair.split, pair.problem && `problem ${pair.problem}`, pair.tokens && `sample ${pair.sample}`];
   const branches = pair.tree ? tree(pair) : html("div", { class: "branches" }, branch(pair, "chosen"), branch(pair, "rejected"));
   root.replaceChildren(note(labels.filter(Boolean).join(" · ")), html("div", { class: "question text" }, pair.question));
   if (!pair.tokens) return root.append(branches);
@@ -118,16 +118,13 @@ function drawPair(root, pair) {
   const sampled = response(pair);
   root.append(
     stage("1", "Fork at the least confident token",
-      note(`${percent(pair.confidences[pair.fork - pair.start])} sure at token ${(pair.fork + 1).toLocaleString("en")} of ${pair.size.toLocaleString("en")} · ${count(pair.steps, "step")}`),
-      html("span", { class: "scale" }, html("span", { class: "step" }), html("span", {}, "new step"), "sure", html("i", {}), "unsure")),
+      note(`token ${(pair.fork + 1).toLocaleString("en")} of ${pair.size.toLocaleString("en")} had a chance of ${percent(pair.confidences[pair.fork - pair.start])} at the sampling temperature`),
+      html("span", { class: "scale" }, html("span", { class: "step" }), html("span", {}, "under τ"), "sure", html("i", {}), "unsure")),
     html("div", { class: "sampled" }, trace(pair), sampled),
-    stage("2", `Score the ${pair.candidates.length} likeliest tokens there`, note("the best and the worst each start a branch")),
+    stage("2", `Score ${pair.candidates.length} likely tokens there`, note(`the model learns to prefer the better one${pair.whole ? ", by whole responses" : ", with the few tokens that follow it"}`)),
     candidates(pair),
     svg("svg", { class: "wires", "aria-hidden": "true" }),
     branches,
-    stage("3", "Train to prefer the chosen branch", note(pair.whole
-      ? "here both run to the end, and whole responses are compared"
-      : "each ends by the next token that the model is unsure of")),
   );
   sampled.scrollTop = sampled.querySelector(".fork").offsetTop - sampled.clientHeight / 2;
   drawWires(root);
