@@ -2,8 +2,8 @@
 model:
   policy: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  problems: arithmetic:320
+  problems: arithmetic:560
   validation_problems: arithmetic:validation:150
   max_new_tokens: 96
 trainer:
-  check_val_every_n_epoch: 4
+  check_val_every_n_epoch: 8

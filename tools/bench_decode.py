@@ -24,7 +24,7 @@ from cgpo_lightning.sampling.decode import DecodeLoop
 from cgpo_lightning.sampling.interface import Decoding, Request
 
 CASES = ("limit of 256", "limit of 32,768", "32 continuations of 2,000 tokens", "rollouts", "64 sequences")
-LLAMA_SETTINGS = (["-fa", "on", "-no-kvu"], ["-fa", "off", "-no-kvu"])
+LLAMA_SETTINGS = (["-fa", "on", "-no-kvu"],)
 
 
 def workload(case, vocabulary):
@@ -33,9 +33,9 @@ def workload(case, vocabulary):
 
     pairs = list(make_pairs("maths", 64, vocabulary, seed=7))
     prompts = [pair["prefix_ids"][: pair["prompt_length"]] for pair in pairs]
-    if case.startswith("limit"):  # a fifth of all tokens stop a response, so that responses are short
+    if case.startswith("limit"):  # one token in 16 stops a response, so that responses are short
         limit = int(case.split()[-1].replace(",", ""))
-        return [Request(ids[-30:], limit, n) for n, ids in enumerate(prompts * 4)], range(0, vocabulary, 5)
+        return [Request(ids[-30:], limit, n) for n, ids in enumerate(prompts * 4)], range(0, vocabulary, 16)
     rng = np.random.default_rng(7)
     if case == "rollouts":  # 8 candidates and 4 rollouts at each fork
         starts = [[*pair["prefix_ids"], 100 + token] for pair in pairs[:8] for token in range(8) for _ in range(4)]
@@ -50,7 +50,7 @@ def measure(model, requests, stops):
     source, placement = ModelSource(model), Placement(torch.device("cpu"), fastest_dtype(torch.device("cpu")))
     sampler = DecodeLoop(LanguageModel(source.load(placement), placement).requires_grad_(False).choose_path())
     requests = [Request(*request) for request in requests]
-    decoding = Decoding(stop_ids=frozenset(stops), temperature=0.7)
+    decoding = Decoding(stop_ids=frozenset(stops), temperature=5)  # so hot that no response loops for ever
     sampler.sample([Request([5] * 16, 2, 0)], decoding)
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     tokens = sum(len(completion.ids) for completion in sampler.sample(requests, decoding))
