@@ -54,7 +54,9 @@ class Progress:
         self.done += count
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(count)
-        if self._lines and count and now - self._last_line >= SECONDS_BETWEEN_LINES:
+        # The first few rows finish only after the start-up, so they say little of the time that is left.
+        settled = self.done - self._initial >= min(16, (self.total - self._initial) / 20)
+        if self._lines and count and settled and now - self._last_line >= SECONDS_BETWEEN_LINES:
             left = (now - self._start) * (self.total - self.done) / (self.done - self._initial)
             counts = f"{self.done:,} of {self.total:,}"
             log.info("%s, %s, about %s left%s", self.title, counts, duration(left), note and f", {note}")

@@ -158,7 +158,7 @@ def test_each_round_samples_new_problems_from_the_trained_weights_which_are_its_
                 assert row["candidate_ids"][0] == start(torch.tensor([row["prefix_ids"]])).logits[0, -1].argmax()
     steps = [-(-len(rows) // 4) for rows in rounds]
     assert tiny.metric(result.run.folder, "epoch") == [n for n, count in enumerate(steps) for _ in range(count)]
-    assert f"<b>{sum(map(len, rounds))}</b> pairs" in result.run.report.read_text()
+    assert f'data-total="{sum(map(len, rounds))}"' in result.run.report.read_text()
 
 
 def test_rounds_resume_from_any_step_and_are_cached(llama, capsys):
