@@ -39,7 +39,7 @@ class Progress:
         self.title = (
             f"Stage {_outline.index(stage) + 1} of {len(_outline)}: {title}" if numbered else title.capitalize()
         )
-        self.total, self.done, self._initial, self._note = total, initial, initial, ""
+        self.total, self.done, self._initial = total, initial, initial
         self._start = self._last_line = time.monotonic()
         in_terminal = sys.stderr.isatty()
         self._lines = shown and not in_terminal

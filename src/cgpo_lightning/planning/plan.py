@@ -20,6 +20,7 @@ from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.pairs.files import Summary
 from cgpo_lightning.pairs.prompts import Prompt
 from cgpo_lightning.pairs.ready_made import ready_made_drafts
+from cgpo_lightning.pairs.schema import labelled_branches
 from cgpo_lightning.planning import probing
 from cgpo_lightning.planning.cards import Card
 from cgpo_lightning.planning.estimates import MATRIX_SHARE, MEMORY_SHARE, Lengths, Speed
@@ -120,7 +121,7 @@ def _read(data: Any, placement: Placement) -> tuple[int, Lengths, int | None]:
     if options.pairs:  # a pair is planned as a prompt, and a response that is forked at its start
         build.options = replace(options, branches="step", fork_rule=None) if options.branches == "recut" else options
         rows = (row for table in ready_made_drafts(build) for row in table.to_pylist() if not row["dropped"])
-        sizes = np.array([(len(row["prefix_ids"]), sum(map(len, _branches(row)))) for row in rows])
+        sizes = np.array([(len(row["prefix_ids"]), sum(len(ids) for ids, _ in labelled_branches(row))) for row in rows])
         require(len(sizes), f"{options.pairs} has no pair that can be trained on.")
         prefix, branches = sizes.mean(0)
         lengths = Lengths(prompt=prefix, template=0, response=branches / 2, longest_response=sizes[:, 1].max(), fork=0)
@@ -131,10 +132,6 @@ def _read(data: Any, placement: Placement) -> tuple[int, Lengths, int | None]:
     if given := [len(p.response_ids) for p in prompts if p.response_ids is not None]:
         lengths = replace(lengths, response=float(np.mean(given)), longest_response=max(given))
     return len(prompts), lengths, None
-
-
-def _branches(row: dict[str, Any]) -> list[list[int]]:
-    return row["branch_ids"] or [row["chosen_ids"], row["rejected_ids"]]
 
 
 def _template(prompts: Sequence[Ids]) -> int:
