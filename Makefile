@@ -1,6 +1,4 @@
-PYTHON ?= python3
-# Versions to hold the libraries to, such as PINS='torch==2.11.* transformers==5.17.*'
-PINS ?=
+PYTHON ?= python3.15
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -19,5 +17,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(foreach pin,$(PINS),'$(pin)')
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@

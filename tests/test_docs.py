@@ -77,7 +77,9 @@ def test_links_lead_somewhere(page):
     reason="torch.compile on a CPU needs g++ and Python's headers",
 )
 def test_the_doctor_passes_at_toy_size_and_names_what_it_skipped():
-    tiny.finish(tiny.start(ROOT / "tools/gpu_check.py", "--device=cpu", f"--results={Path.cwd()}/results.json"))
+    tiny.finish(
+        tiny.start(ROOT / "tools/gpu_check.py", "--device=cpu", f"--results={Path.cwd()}/results.json", cold=True)
+    )
     [result] = json.loads(Path("results.json").read_text()).values()
     assert len(re.findall(r"(?m)^ok ", result["output"])) == 9
     assert set(re.findall(r"(?m)^skipped (.*?)  ", result["output"])) == {

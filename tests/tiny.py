@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
+import warm
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 from safetensors.torch import load_file, save_file
@@ -241,9 +242,11 @@ def metric(run, name):
         return [float(row[name]) for row in csv.DictReader(file) if row[name]]
 
 
-def start(*arguments, env=None, **options):
-    """A Python process that can import the test helpers."""
+def start(*arguments, env=None, cold=False, **options):
+    """A Python process that can import the test helpers. A `cold` one makes its imports itself, as a user's does."""
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | (env or {})
+    if not cold:
+        return warm.Process(list(map(str, arguments)), env)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes | options)
 

@@ -1,22 +1,12 @@
 """CGPO: fork a model's answer at its least confident token, and train on the better and the worse branch."""
 
-from importlib import import_module
-from typing import Any
+# Lightning takes seconds to import, and `--help` and `grade` do not need it.
+lazy from cgpo_lightning.callbacks.saving import RunCheckpoint
+lazy from cgpo_lightning.commands.process import tune_process
+lazy from cgpo_lightning.datamodule import CGPODataModule
+lazy from cgpo_lightning.errors import CGPOError
+lazy from cgpo_lightning.module import CGPOModule
+lazy from cgpo_lightning.pipeline import fit
+lazy from cgpo_lightning.training.strategy import CGPOStrategy
 
-# Imported on first use: Lightning takes seconds to import, and `--help` and `grade` do not need it.
-_HOMES = {
-    "CGPODataModule": "datamodule",
-    "CGPOModule": "module",
-    "CGPOStrategy": "training.strategy",
-    "RunCheckpoint": "callbacks.saving",
-    "fit": "pipeline",
-    "tune_process": "commands.process",
-    "CGPOError": "errors",
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__all__ = ["CGPODataModule", "CGPOError", "CGPOModule", "CGPOStrategy", "RunCheckpoint", "fit", "tune_process"]

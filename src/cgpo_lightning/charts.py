@@ -98,7 +98,7 @@ def thin(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
         return finite
     values, kept = np.array([value for _, value in finite]), {0, len(finite) - 1}
     for stretch in np.array_split(np.arange(len(finite)), MAX_POINTS // 2 - 1):
-        kept |= {stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]}
+        kept |= {int(stretch[values[stretch].argmin()]), int(stretch[values[stretch].argmax()])}
     return [finite[index] for index in sorted(kept)]
 
 

@@ -54,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(_HELP)
         return
     _quiet_libraries()
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # some quantizers of transformers would fetch code on their own
     sys.path.append(os.getcwd())  # as under `python -m`, an option may name code in the current folder
     handlers = handle_signals(stop_now)
     try:

@@ -65,7 +65,7 @@ class Branches:
     def log_ratio(self) -> Tensor:
         return self.logprob - self.reference
 
-    def pairs(self) -> tuple["Branches", "Branches"]:
+    def pairs(self) -> tuple[Branches, Branches]:
         """The chosen and the rejected side of every pair. Each chosen branch meets each rejected one of its prefix."""
         names = ("logprob", "reference", "length", "label", "prefix")
         chosen, rejected = (replace(self, **{n: getattr(self, n)[side] for n in names}) for side in self.pair_indices)

@@ -1,11 +1,14 @@
 import json
 import math
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import tiny
 import yaml
+from transformers import AutoModelForCausalLM
 
 from cgpo_lightning.cli import VERBS, explain, main
 from cgpo_lightning.commands.parsing import shipped_configs
@@ -19,8 +22,8 @@ def fit(folder, *more, verb="fit"):
 
 def test_fit_makes_a_run_that_stands_alone_and_a_second_beta_generates_nothing(llama, capsys):
     options = fit(llama, "--data.validation_fraction=0.25", "--data.validation_problems=arithmetic:validation:5")
-    output = tiny.finish(tiny.start("-m", "cgpo_lightning", *options))
-    assert not re.search("warn|deprecat|Seed set|GPU available|torchao", output, re.IGNORECASE), output
+    output = tiny.finish(tiny.start("-m", "cgpo_lightning", *options, cold=True))
+    assert not re.search("warn|deprecat|nanobind|Seed set|GPU available|torchao", output, re.IGNORECASE), output
     assert all(
         part in output
         for part in ("τ", "cut off", "No step beat the starting model", "Report: ", "before", "95% interval")
@@ -47,6 +50,33 @@ def test_fit_makes_a_run_that_stands_alone_and_a_second_beta_generates_nothing(l
     main(["validate", f"--config={run / 'config.yaml'}", f"--ckpt_path={run / 'checkpoints/step-4.ckpt'}"])
     assert f"{tiny.metric(run, 'val/loss')[-1]:.5f}"[:-1] in capsys.readouterr().out
     assert not list(Path("cache").glob("*/samples-*")) and tiny.metric(run, "train/loss") == losses
+
+
+def test_the_help_of_a_verb_that_needs_no_trainer_imports_nothing_heavy():
+    script = """
+import contextlib, sys
+from cgpo_lightning.cli import VERBS, main
+for verb in (verb for verb, (module, _) in VERBS.items() if module == "functions"):
+    with contextlib.suppress(SystemExit):
+        main([verb, "--help"])
+print("imported", sorted({"torch", "transformers", "pyarrow", "numpy", "scipy"} & sys.modules.keys()))
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert output.count("usage: cgpo") == 8 and output.endswith("imported []\n")
+
+
+def test_no_load_lets_transformers_fetch_kernels(llama, monkeypatch):
+    asked, load = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *a, **k: asked.append(k) or load(*a, **k))
+    main(fit(llama, "--trainer.max_steps=1"))
+    assert [options["use_kernels"] for options in asked] == [False] * 3  # to build, to train and to export
+
+
+def test_adapters_do_not_let_bitsandbytes_fetch_kernels(llama):
+    script = "import kernels, sys; kernels.get_kernel = lambda *_, **__: sys.exit(9)\n"
+    script += "from cgpo_lightning.cli import main; main(sys.argv[1:])"
+    options = fit(llama, "--model.lora_rank=2", "--trainer.max_steps=1")
+    subprocess.run([sys.executable, "-c", script, *options], check=True)
 
 
 def test_validate_without_a_checkpoint_scores_the_starting_model(llama, capsys):

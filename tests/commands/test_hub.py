@@ -25,7 +25,7 @@ for line in sys.stdin:
 @pytest.fixture
 def hub(llama):
     with Hub(shutil.copytree(llama, "served")) as hub:
-        process = tiny.start("-c", SCRIPT, env=hub.environment(), stdin=-1)
+        process = tiny.start("-c", SCRIPT, env=hub.environment(), cold=True, stdin=-1)
 
         def cgpo(*arguments):
             print(json.dumps(arguments), file=process.stdin, flush=True)
@@ -52,6 +52,17 @@ def test_an_outage_is_never_taken_for_a_missing_file(hub):
     assert "the download was cut off" in hub.cgpo(*evaluate)
     hub.dropping = set()
     assert "Accuracy" in hub.cgpo(*evaluate) and tiny.read_jsonl("out.jsonl")[0]["template"] == "alpaca"
+
+
+def test_a_benchmarks_download_that_is_cut_off_is_a_clear_error_and_a_rerun_goes_on(hub, llama):
+    tests = json.dumps([{"input": "1", "output": "1"}])
+    row = {"question_content": "Echo.", "public_test_cases": tests, "private_test_cases": "[]", "metadata": "{}"}
+    tiny.write_jsonl("served/test6.jsonl", [row])
+    options = ["--benchmark=livecodebench-v6-only", "--max_new_tokens=2", "--grade=false", "--output=out.jsonl"]
+    hub.dropping = {"test6.jsonl"}
+    assert "error: Cannot download LiveCodeBench" in hub.cgpo("evaluate", f"--model={llama}", *options)
+    hub.dropping = set()
+    assert "1 response" in hub.cgpo("evaluate", f"--model={llama}", *options)
 
 
 def test_an_export_is_pushed_privately_unless_told_otherwise(hub, llama):

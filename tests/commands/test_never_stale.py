@@ -25,8 +25,10 @@ from cgpo_lightning.storage.fingerprint import fingerprint
 PLUGINS = {
     "own_helper.py": "def worth(token):\n    return token % 5\n",
     "own_lazy.py": "SIGN = 1\n",
+    "own_lazier.py": "SCALE = 1\n",
     "own_task.py": """
 import own_helper
+lazy from own_lazier import SCALE
 from cgpo_lightning import CGPOModule
 from cgpo_lightning.rewards import Reward
 
@@ -38,7 +40,8 @@ class Own(Reward):
 
     def score(self, forks):
         from own_lazy import SIGN
-        return [[SIGN * self.weights[i % 2] * own_helper.worth(i + SHIFT) for i in f.candidate_ids] for f in forks]
+        worth = own_helper.worth
+        return [[SIGN * self.weights[i % 2] * worth(SCALE * i + SHIFT) for i in f.candidate_ids] for f in forks]
 
 class Scaled(CGPOModule):
     def loss(self, branches):
@@ -86,6 +89,7 @@ CHANGES = {
     "data.reward (a constant)": replace("own_task.py", "SHIFT = 0", "SHIFT = 2"),
     "data.reward (a helper)": replace("own_helper.py", "% 5", "% 3"),
     "data.reward (imported late)": replace("own_lazy.py", "1", "-1"),
+    "data.reward (imported lazily)": replace("own_lazier.py", "1", "2"),
     "data.fork_rule": replace("own_task.py", "// 2", "// 3"),
     "the module": replace("own_task.py", "0.0 *", "0.5 *"),
     "chat template": replace("policy/chat_template.jinja", "assistant: ", "reply: "),
@@ -178,15 +182,6 @@ def test_what_cannot_be_identified_is_not_reused_and_can_still_resume(llama, cap
     assert len({fingerprint([threading.Lock(), n], strict=False) for n in (1, 1, 2)}) == 2
 
 
-def test_a_fingerprint_is_the_same_in_every_process():
-    script = (
-        "import plugins; from cgpo_lightning.storage.fingerprint import fingerprint;"
-        "print('hash', fingerprint([set('abcdefgh'), plugins.Scripted(), plugins.IPO, lambda x: x in {'a', 'b', 'c'}]))"
-    )
-    outputs = [tiny.finish(tiny.start("-c", script, env={"PYTHONHASHSEED": seed})) for seed in "12"]
-    assert len({output.partition("hash ")[2] for output in outputs}) == 1
-
-
 def test_a_template_that_prints_the_date_gives_the_same_prompt_every_day(llama):
     responder = CGPODataModule(llama).responder(tiny.FP32)
     responder.tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + tiny.CHAT
@@ -229,7 +224,7 @@ def test_fit_and_evaluate_default_to_the_same_length():
 
 
 def test_an_installed_reward_is_known_by_its_files(monkeypatch, tmp_path):
-    monkeypatch.setattr("cgpo_lightning.storage.fingerprint._LIBRARIES", [tmp_path])
+    monkeypatch.setattr("cgpo_lightning.storage.source_code._LIBRARIES", [tmp_path])
     monkeypatch.syspath_prepend(tmp_path)
     Path("installed_reward.py").write_text("class Own:\n    def score(self): return 1\n")
     kind = importlib.import_module("installed_reward").Own

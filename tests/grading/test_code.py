@@ -310,3 +310,11 @@ def test_missing_or_forbidden_sandbox_is_refused_with_remedies(installed, tmp_pa
         check_gradable([{"answer": "4"}, LEETCODE])
     with pytest.raises(CGPOError, match=message):
         Grader().grade([solution()], [LEETCODE])
+
+
+@needs_sandbox
+def test_a_program_can_recurse_deeply_through_a_cache():
+    program = "import functools, sys\nsys.setrecursionlimit(10**6)\n"
+    program += "depth = functools.lru_cache(None)(lambda n: n and 1 + depth(n - 1))\nprint(depth(40_000))"
+    assert run(program) == "40000\n"
+    assert run(f"{program}\nraise ValueError") is None

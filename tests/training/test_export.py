@@ -43,7 +43,7 @@ def test_the_export_alone_gives_the_same_prompt_stops_and_greedy_output(models):
         )
         expected.append(f"{sorted(policy.stop_ids)} {prompt.tolist() + completion.ids}")
     assert str(tiny.STOP_IDS) in expected[0]
-    output = tiny.finish(tiny.start("-c", STANDALONE, "chat", "alpaca"))
+    output = tiny.finish(tiny.start("-c", STANDALONE, "chat", "alpaca", cold=True))
     assert all(line in output for line in expected), output
 
 

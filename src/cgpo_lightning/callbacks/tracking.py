@@ -9,6 +9,8 @@ from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import WandbLogger
+lazy from wandb import Settings
+lazy from wandb.errors import Error
 
 from cgpo_lightning.errors import CGPOError, first_line, require_package
 from cgpo_lightning.sharing import shareable
@@ -46,9 +48,6 @@ class Tracking(Callback):
         self.logger: WandbLogger | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        from wandb import Settings
-        from wandb.errors import Error
-
         if self.logger:  # a later round
             return
         run, summary = trainer.datamodule.run, trainer.datamodule.store.summary

@@ -1,15 +1,19 @@
 """The verbs that are one function or dataclass, whose signature and docstring are their options."""
 
 import shutil
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser
+lazy import torch
+lazy from transformers.utils.logging import disable_progress_bar
 
 from cgpo_lightning.commands.parsing import one_line_errors, parser_options, resolve_configs, shipped_configs
 from cgpo_lightning.commands.process import import_for_good, tune_process
 from cgpo_lightning.errors import require
 from cgpo_lightning.storage.cache import cache_root, entries
+lazy from cgpo_lightning.commands.launching import launched, slurm_nodes
 
 _TARGETS = {
     "export": "training.export.export",
@@ -47,16 +51,12 @@ def run(verb: str, arguments: list[str]) -> None:
 
 
 def _evaluate_on_every_gpu(evaluation: Any) -> None:
-    import torch
-    from transformers.utils.logging import disable_progress_bar
-
+    import_for_good("cgpo_lightning.sampling.responder")
     disable_progress_bar()
     tune_process()
     if torch.cuda.device_count() < 2 or evaluation.spread or evaluation.server:
         evaluation.run()
         return
-    from cgpo_lightning.commands.launching import launched, slurm_nodes
-
     with launched(slurm_nodes(), accelerator="cuda", devices="auto") as ranks:
         evaluation.run(ranks.device, ranks.rank, ranks.size)
 
@@ -69,8 +69,6 @@ def cache(cache_dir: str | None = None, clear: bool = False, only: str = "") -> 
         clear: Set to true to delete the entries that are listed.
         only: List only the entries whose name starts with this, such as reference.
     """
-    from datetime import datetime
-
     root, total = cache_root(cache_dir, writing=clear), 0
     found = [entry for entry in entries(root) if entry.name.startswith(only)]
     for entry in sorted(found, key=lambda path: path.stat().st_mtime):

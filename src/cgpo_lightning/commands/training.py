@@ -117,7 +117,7 @@ class Command(LightningCLI):
     @property
     def resolved(self) -> dict[str, Any]:
         """The whole config, which `fit --config` can run again."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         config["data"].get("init_args", config["data"]).pop("run_dir", None)
         for section, settled in (("model", self.model.hparams), ("data", self.datamodule.hparams)):
             options = config[section].get("init_args", config[section])

@@ -140,7 +140,7 @@ class Checks:
         return model
 
     def _plain(self, window: int | None) -> Any:
-        options = {"dtype": torch.float32, "attn_implementation": "eager"}
+        options = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False}
         return AutoModelForCausalLM.from_pretrained(self.models[window], **options).to(self.device)
 
     def _plain_logprobs(self, model: Any, prefix: list[int], branch: list[int]) -> Tensor:

@@ -12,13 +12,13 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
-import torch
+lazy import psutil
+lazy import torch
 
-from cgpo_lightning.doctor.checks import CHECKS, LARGE, Checks, Skipped
 from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.models.devices import default_device, installed_gpus, missing_compiler
 from cgpo_lightning.storage.atomic import check_output, write_json
+lazy from cgpo_lightning.doctor.checks import CHECKS, LARGE, Checks, Skipped
+lazy from cgpo_lightning.models.devices import default_device, installed_gpus, missing_compiler
 
 _PACKAGES = "cgpo-lightning torch transformers lightning triton flash-attn torchao bitsandbytes peft"
 

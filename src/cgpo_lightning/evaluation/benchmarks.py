@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+lazy from huggingface_hub import hf_hub_download
+lazy from huggingface_hub.errors import HTTPError
+
 from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.problems.arithmetic import arithmetic_rows
 from cgpo_lightning.problems.problem import Problem
@@ -38,14 +41,12 @@ def _cnmo(*languages: str) -> Iterator[Row]:
 
 def _livecodebench(*parts: str) -> Iterator[Row]:
     """It is a script data set, which `datasets` refuses, so its files are read directly."""
-    from huggingface_hub import hf_hub_download
-
     for part in parts:
         try:
             path = hf_hub_download("livecodebench/code_generation_lite", f"test{part}.jsonl", repo_type="dataset")
-        except OSError as error:
+        except (OSError, HTTPError) as error:
             raise CGPOError(
-                f"Cannot download LiveCodeBench ({first_line(error)}). Check the network and disk."
+                f"Cannot download LiveCodeBench ({first_line(error)}). Check the network and the disk, and run again."
             ) from None
         yield from read_rows(path)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import yaml
 
-from cgpo_lightning.charts import intervals
 from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.evaluation.results import Results, brevity_warning, read_results
-from cgpo_lightning.evaluation.statistics import accuracy, difference
 from cgpo_lightning.run import Run
 from cgpo_lightning.storage.atomic import write_text
+lazy from cgpo_lightning.charts import intervals
+lazy from cgpo_lightning.evaluation.results import Results, brevity_warning, read_results
+lazy from cgpo_lightning.evaluation.statistics import accuracy, difference
 
 Table = list[list[str]]
 
@@ -111,6 +111,11 @@ def _notes(everything: Sequence[Results], names: Sequence[str]) -> list[str]:
                 if unlike
                 else f"{name} is significantly worse than the base."
             )
+        if _checker_is_unproven(base, other):
+            notes.append(
+                f"{name} and the base name the same checker, but one is from an earlier release, so an edit to the "
+                "checker cannot be ruled out. To be sure, run `grade` on both."
+            )
         if unlike:
             notes.append(
                 f"Warning: {name} has {'; '.join(unlike)}. The difference includes the effect of that, so it does not "
@@ -121,14 +126,23 @@ def _notes(everything: Sequence[Results], names: Sequence[str]) -> list[str]:
 
 def _unlike_settings(base: Results, other: Results) -> list[str]:
     """Those that both files record. Another seed is only another draw."""
-    names = sorted(base.settings.keys() & other.settings.keys() - {"seed"})
+    ignored = {"seed", "grader"} if _checker_is_unproven(base, other) else {"seed"}
+    names = sorted(base.settings.keys() & other.settings.keys() - ignored)
     spelled = {name: [", ".join(map(repr, sorted(side.settings[name]))) for side in (other, base)] for name in names}
     return [f"the {name} {theirs} and the base {ours}" for name, (theirs, ours) in spelled.items() if theirs != ours]
 
 
+def _checker_is_unproven(base: Results, other: Results) -> bool:
+    """A checker is recorded as "NAME source HASH". Format version 2 wrote "NAME HASH", with a hash of its bytecode."""
+    ours, theirs = (min(side.settings.get("grader", [""])).split() for side in (base, other))
+    return ours[:1] == theirs[:1] and {len(ours), len(theirs)} == {2, 3}
+
+
 def _as_text(table: Table) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in table)
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)]).rstrip() for name, *cells in table
+    )
 
 
 def _as_markdown(table: Table) -> str:

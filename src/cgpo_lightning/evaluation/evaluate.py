@@ -7,29 +7,29 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-import pyarrow as pa
-import torch
+lazy import pyarrow as pa
+lazy import torch
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.evaluation.answering import Answering, Question
-from cgpo_lightning.evaluation.benchmarks import read_benchmark
-from cgpo_lightning.evaluation.grade import Response, check_tests, write_graded
-from cgpo_lightning.evaluation.results import summarize
-from cgpo_lightning.grading import require_judgeable
-from cgpo_lightning.log import log
-from cgpo_lightning.models.devices import default_device, describe
-from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization, fastest_dtype
-from cgpo_lightning.pairs.build import ids_digest
-from cgpo_lightning.pairs.options import DEFAULT_NEW_TOKENS
+from cgpo_lightning.models.quantization import Quantization
 from cgpo_lightning.problems.problem import Problem
-from cgpo_lightning.problems.task import Task
-from cgpo_lightning.sampling.client import check_url
-from cgpo_lightning.sampling.remote import WeightlessResponder
-from cgpo_lightning.sampling.responder import Responder
+from cgpo_lightning.problems.task import DEFAULT_NEW_TOKENS, Task
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.cache import cache_root, digest, entry
-from cgpo_lightning.storage.shards import Stage
 from cgpo_lightning.storage.tables import Row, without_columns, write_jsonl
+lazy from cgpo_lightning.evaluation.answering import Answering, Question
+lazy from cgpo_lightning.evaluation.benchmarks import read_benchmark
+lazy from cgpo_lightning.evaluation.grade import Response, check_tests, write_graded
+lazy from cgpo_lightning.evaluation.results import summarize
+lazy from cgpo_lightning.grading import require_judgeable
+lazy from cgpo_lightning.log import log
+lazy from cgpo_lightning.models.devices import default_device, describe
+lazy from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, fastest_dtype
+lazy from cgpo_lightning.pairs.build import ids_digest
+lazy from cgpo_lightning.sampling.client import check_url
+lazy from cgpo_lightning.sampling.remote import WeightlessResponder
+lazy from cgpo_lightning.sampling.responder import Responder
+lazy from cgpo_lightning.storage.shards import Stage
 
 
 @dataclass(kw_only=True)

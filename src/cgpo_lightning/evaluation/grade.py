@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.evaluation.results import grading_columns, read_flag, row_id, summarize
-from cgpo_lightning.grading import Gold, Grader, check_gradable, require_judgeable
-from cgpo_lightning.grading.code import is_code, validate_tests
 from cgpo_lightning.problems.checker import Checker
 from cgpo_lightning.problems.task import Task
-from cgpo_lightning.progress import Progress
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.tables import Row, read_rows, without_columns, write_jsonl
+lazy from cgpo_lightning.evaluation.results import grading_columns, read_flag, row_id, summarize
+lazy from cgpo_lightning.grading import Gold, Grader, check_gradable, require_judgeable
+lazy from cgpo_lightning.grading.code import is_code, validate_tests
+lazy from cgpo_lightning.progress import Progress
 
 BATCH_ROWS = 256
 BATCH_CHARACTERS = 2**28  # one LiveCodeBench row can hold many megabytes of tests

@@ -80,14 +80,15 @@ def grader_identity(gold: Gold) -> str | None:
     """
     try:
         return fingerprint(gold.checker) if isinstance(gold, CheckedRow) else _built_in_identity()
-    except Unidentifiable:
+    except Unidentifiable as error:
+        log.info("The checker's verdicts are not reused, since %s. To cache them, make that inside the call.", error)
         return None
 
 
 def grader_name(gold: Gold) -> str:
     """For results files."""
     if isinstance(gold, CheckedRow):
-        return f"{checker_name(gold.checker)} {fingerprint(gold.checker, strict=False)[:8]}"
+        return f"{checker_name(gold.checker)} source {fingerprint(gold.checker, strict=False)[:8]}"
     return f"built-in {_built_in_identity()[:8]}"
 
 
@@ -103,7 +104,7 @@ class Verdicts:
     known: list[bool | None]
     pending: list[tuple[list[int], Future[bool | None]]]
     """Each check, with the responses that pass if it does."""
-    grader: "Grader"
+    grader: Grader
 
     def done(self) -> bool:
         return all(future.done() for _, future in self.pending)

@@ -8,6 +8,7 @@ import signal
 import site
 import struct
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -16,6 +17,7 @@ from typing import Any
 Job = dict[str, Any]
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _READ_FILE, _READ_FOLDER, _WRITE_FILE, _ALL_FILE_ACCESS = 4, 8, 2, 2**13 - 1  # Landlock's first version
+_STACK_BYTES = 2**28
 _PARENT_DEATH_SIGNAL, _SECCOMP, _NO_NEW_PRIVILEGES = 1, 22, 38
 
 
@@ -128,12 +130,24 @@ def without_wildcards(function: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def run(job: Job) -> None:
+    threading.stack_size(0)  # the program's own threads get the usual size
+    try:
+        {"script": run_script, "function": run_function, "check": run_check}[job["mode"]](job)
+    except BaseException:  # a thread's exception would not reach the exit status
+        os._exit(1)
+
+
 def main() -> None:
     job = take_job()
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores it, and a flood of output could then carry on
     site.setquit()  # programs call exit(), which Python defines only along with site-packages
     sys.set_int_max_str_digits(0)
-    {"script": run_script, "function": run_function, "check": run_check}[job["mode"]](job)
+    # Recursion through C, as under `lru_cache`, is bounded by the stack, and only a new thread can get a larger one.
+    threading.stack_size(_STACK_BYTES)
+    thread = threading.Thread(target=run, args=[job])
+    thread.start()
+    thread.join()
 
 
 if __name__ == "__main__":

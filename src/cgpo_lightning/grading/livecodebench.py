@@ -69,7 +69,7 @@ def _returns(job: Mapping[str, object], given: str, expected: str) -> bool:
     output = run_sandboxed({**job, "mode": "function", "arguments": arguments}, seconds=SECONDS_PER_TEST)
     try:
         return output is not None and json.loads(output.rpartition("\n")[2]) == json.loads(expected)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
 
 
@@ -78,7 +78,7 @@ def _prints(job: Mapping[str, object], given: str, expected: str) -> bool:
     if output is None:
         return False
     lines, expected_lines = output.strip().split("\n"), expected.strip().split("\n")
-    return len(lines) == len(expected_lines) and all(map(_same_line, lines, expected_lines))
+    return len(lines) == len(expected_lines) and all(map(_same_line, lines, expected_lines, strict=True))
 
 
 def _same_line(line: str, expected: str) -> bool:

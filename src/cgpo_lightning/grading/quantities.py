@@ -53,7 +53,7 @@ class Quantity:
     value: Fraction
     unit: str = ""
 
-    def equals(self, other: "Quantity") -> bool:
+    def equals(self, other: Quantity) -> bool:
         """A unit may be left out, and a percentage may be written with or without its sign, or as a share."""
         if (
             self.unit

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
+lazy from math_verify import LatexExtractionConfig, parse, verify
+
 MEMORY_BYTES = 4 * 2**30
 
 
@@ -21,8 +23,6 @@ def _tiny_and_unequal(gold: list[Any], given: list[Any]) -> bool:
 
 
 def main() -> None:
-    from math_verify import LatexExtractionConfig, parse, verify
-
     # It would drop a trailing variable, such as the c of 2a + 4c, as a unit. Real units are gone by now.
     latex = LatexExtractionConfig()
     latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))

@@ -50,7 +50,7 @@ class Backbone(nn.Module):
         self.placement = placement
         self.kernel, self.compiled = PLAIN, False
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # SDPA has no soft-cap, and older transformers drop it in silence
+            model.set_attn_implementation("eager")  # SDPA has no soft-cap
         self._own_implementation = model.config._attn_implementation
         self.train()
         fuse_norms(model)

@@ -23,7 +23,7 @@ def _is_rms_norm(kind: Any) -> bool:
     x, weight = torch.linspace(-1, 2, 24).view(3, 8), torch.linspace(1, 2, 8)
     try:
         found = kind.forward(SimpleNamespace(weight=weight, variance_epsilon=0.5), x)
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         return False
     expected = F.rms_norm(x, [8], weight, 0.5)
     return len(inspect.signature(kind.forward).parameters) == 2 and torch.allclose(found, expected)

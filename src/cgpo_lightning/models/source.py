@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
@@ -22,14 +22,13 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
-    BitsAndBytesConfig,
 )
 from transformers.utils import cached_file
 
 from cgpo_lightning.errors import CGPOError, first_line, require, require_package
+from cgpo_lightning.models.quantization import Quantization, import_bitsandbytes, quantization_config
 from cgpo_lightning.storage.cache import digest, file_hash
 
-Quantization = Literal["4bit", "8bit"]
 RECIPE_FILE = "cgpo.json"
 """In an export: the template and the settings that it was trained with."""
 _IDENTIFYING_SUFFIXES = {".safetensors", ".bin", ".json", ".model", ".txt"}
@@ -54,7 +53,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = torch.cpu._is_avx512_bf16_supported()
+        native = torch.cpu.get_capabilities().get("avx512_bf16")
     return torch.bfloat16 if native else torch.float32
 
 
@@ -198,14 +197,17 @@ class ModelSource:
         if placement and (placement.spread or quantization):
             require_package("accelerate", extra="small", purpose="Spreading or quantizing a model")
             options["device_map"] = "auto" if placement.spread else {"": placement.device}
+        if quantization or hasattr(self.config, "quantization_config"):
+            import_bitsandbytes()
         if placement and quantization:
-            options["quantization_config"] = _quantization_config(quantization, placement.dtype)
+            options["quantization_config"] = quantization_config(quantization, placement.dtype)
         with self._explained():
             model, info = model_class.from_pretrained(
                 self.name,
                 revision=self.revision,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
+                use_kernels=False,  # by default, transformers would download code from the hub and run it
                 **options,
             )
         require(
@@ -252,7 +254,7 @@ def _hub_file(name: str, filename: str, commit: str | None) -> Path | None:
         ) from error
 
 
-_DROPPED = re.compile("Consistency check failed|peer closed connection|CAS service error")
+_DROPPED = re.compile("Consistency check failed|peer closed connection|CAS Client Error|File reconstruction error")
 
 
 def _cause(error: Exception) -> str:
@@ -272,13 +274,3 @@ def _cause(error: Exception) -> str:
     if isinstance(error, HFValidationError) or "valid model identifier" in text or "Repo id" in text:
         return "there is no such folder or hub model. Check the spelling; for a private one, run `hf auth login`."
     return f"{first_line(error)} Check the name and the model's files."
-
-
-def _quantization_config(quantization: Quantization, dtype: torch.dtype) -> Any:
-    require_package("bitsandbytes", extra="small", purpose="Quantization")
-    heads = ["lm_head", "embed_out", "score", "classifier"]
-    if quantization == "8bit":
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=heads)
-    return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=heads
-    )

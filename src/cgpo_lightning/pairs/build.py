@@ -152,6 +152,6 @@ class Build:
         own = self.options.checker or (reward and not is_built_in(type(reward)))  # these may read any column
         return digest([digest(p.problem.question, p.problem.gold, *[p.problem.row] * bool(own)) for p in self.prompts])
 
-    @property
+    @cached_property
     def grader_identity(self) -> str:
         return grader_identity(self.prompts[0].problem.gold) or self.job

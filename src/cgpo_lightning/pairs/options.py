@@ -9,13 +9,12 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.method import ForkRule
 from cgpo_lightning.models.source import Quantization
 from cgpo_lightning.problems.checker import checker_name
-from cgpo_lightning.problems.task import Task
+from cgpo_lightning.problems.task import DEFAULT_NEW_TOKENS, Task
 from cgpo_lightning.rewards import Reward
 from cgpo_lightning.sampling.client import check_url
 from cgpo_lightning.storage.tables import InMemory, plain_value
 
 MAX_SAMPLES_PER_PROBLEM = 4096
-DEFAULT_NEW_TOKENS = 1024
 AUTO: Any = None
 """The default of an option whose value depends on the recipe."""
 DEPEND_ON_THE_RECIPE = ("rounds", "temperature", "candidates", "pairs_per_step")

@@ -70,7 +70,7 @@ def read_ids(row: Row, column: str, responder: Responder) -> list[int]:
     ids = row[column]
     try:
         ids = json.loads(ids) if isinstance(ids, str) else ids  # as a CSV holds a list
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         ids = None
     if isinstance(ids, list) and float in map(type, ids):  # as pandas can write them
         ids = [int(i) if isinstance(i, float) and i.is_integer() else i for i in ids]

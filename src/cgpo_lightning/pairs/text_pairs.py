@@ -1,6 +1,5 @@
 """Ready-made pairs as plain text, as chat messages, or in Step-DPO's columns."""
 
-import os
 from typing import Any
 
 from cgpo_lightning.errors import require
@@ -64,7 +63,7 @@ def from_text(row: Row, options: DataOptions, responder: Responder) -> dict[str,
 
 
 def _shared(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])  # noqa: RUF071 (these are texts, not paths)
+    return one[: common_length(list(map(ord, one)), list(map(ord, other)))]
 
 
 def _common_start(chosen: str, rejected: str) -> str:

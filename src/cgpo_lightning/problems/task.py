@@ -19,6 +19,7 @@ from cgpo_lightning.problems.templates import Prompting, find_template
 from cgpo_lightning.storage.tables import Row, read_rows
 
 MAX_QUESTION_CHARACTERS = 1_000_000
+DEFAULT_NEW_TOKENS = 1024
 
 
 @dataclass(kw_only=True)
@@ -46,7 +47,7 @@ class Task(Prompting):
         )
         require(self.limit is None or self.limit >= 1, f"limit={self.limit} must be 1 or more.")
 
-    def for_model(self, trained_with: dict[str, Any]) -> "Task":
+    def for_model(self, trained_with: dict[str, Any]) -> Task:
         """These options alone, with an export's way of prompting wherever none is given."""
         own = {field.name: getattr(self, field.name) for field in fields(Task)}
         return Task(**own | vars(self.inheriting(trained_with)))

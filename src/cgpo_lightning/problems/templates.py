@@ -116,7 +116,7 @@ class Prompting:
             f"template_args is for the chat template, which template={self.template!r} does not use.",
         )
 
-    def inheriting(self, trained_with: dict[str, Any]) -> "Prompting":
+    def inheriting(self, trained_with: dict[str, Any]) -> Prompting:
         """A new template takes none of the old one's arguments or stops."""
         if self.template not in (None, trained_with.get("template")):
             trained_with = {"system": trained_with.get("system")}

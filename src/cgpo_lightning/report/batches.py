@@ -61,7 +61,7 @@ def read_summary(path: Path) -> dict[str, Any]:
         note = (file.schema_arrow.metadata or {}).get(b"cgpo", b"{}")
     try:
         return dict(json.loads(note).get("summary") or {})
-    except (ValueError, AttributeError, TypeError):
+    except ValueError, AttributeError, TypeError:
         raise CGPOError(f"{path}: its `cgpo` metadata is not a JSON summary. {_REMEDY}") from None
 
 
@@ -159,7 +159,7 @@ def _column(rows: list[Row], name: str) -> pa.Array:
 def _convert(cells: list[Any], name: str) -> pa.Array | None:
     try:
         return pa.array(cells, COLUMNS[name])
-    except (pa.ArrowException, ValueError, TypeError, OverflowError):
+    except pa.ArrowException, ValueError, TypeError, OverflowError:
         return None
 
 

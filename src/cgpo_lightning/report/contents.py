@@ -78,7 +78,7 @@ def _read_metrics(path: Path) -> dict[str, list[tuple[float, float]]]:
             for name, cell in row.items():
                 if name.startswith(("train/", "val/")) and cell.strip():
                     metrics[name].append((float(step), float(cell)))
-        except (KeyError, ValueError, OverflowError):
+        except KeyError, ValueError, OverflowError:
             raise CGPOError(f"{row.where}: expected a `step` and numbers. Correct or delete that line.") from None
     return {name: sorted(points, key=lambda point: point[0]) for name, points in metrics.items()}
 

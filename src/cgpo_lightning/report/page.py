@@ -3,20 +3,20 @@
 from collections import Counter
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+lazy from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.report import figures
-from cgpo_lightning.report.batches import read_batches, read_summary
-from cgpo_lightning.report.changes import read_changes
-from cgpo_lightning.report.contents import RunContents, read_run
-from cgpo_lightning.report.first_errors import FirstErrors
-from cgpo_lightning.report.kinds import KINDS
-from cgpo_lightning.report.pair_statistics import PairStatistics
-from cgpo_lightning.report.sample import SEED, Sample
 from cgpo_lightning.run import Run
 from cgpo_lightning.sharing import HIDDEN
 from cgpo_lightning.storage.atomic import write_text
+lazy from cgpo_lightning.report import figures
+lazy from cgpo_lightning.report.batches import read_batches, read_summary
+lazy from cgpo_lightning.report.changes import read_changes
+lazy from cgpo_lightning.report.contents import RunContents, read_run
+lazy from cgpo_lightning.report.first_errors import FirstErrors
+lazy from cgpo_lightning.report.kinds import KINDS
+lazy from cgpo_lightning.report.pair_statistics import PairStatistics
+lazy from cgpo_lightning.report.sample import SEED, Sample
 
 
 def report(source: str, output: str | None = None, first_errors: str | None = None) -> None:

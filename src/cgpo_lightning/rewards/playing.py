@@ -50,7 +50,7 @@ def _requests(fork: Fork, trials: Sequence[Trial]) -> Iterator[Request | None]:
     for place, seed in trials:
         token = fork.candidate_ids[place]
         goes_on = fork.tokens_left > 0 and token not in fork.responder.stop_ids
-        yield Request(np.append(prefix, token), fork.tokens_left, seed, len(fork.response_ids) + 1) if goes_on else None
+        yield Request(np.r_[prefix, token], fork.tokens_left, seed, len(fork.response_ids) + 1) if goes_on else None
 
 
 def _after(fork: Fork, place: int, rest: Completion | None) -> Completion:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+lazy from transformers import Qwen2Model, Qwen2PreTrainedModel
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.models.backbone import Backbone
@@ -19,7 +20,6 @@ _TAG = "<extra_0>"
 
 def process_reward_class() -> Any:
     """The checkpoint's layout. transformers' auto classes would drop its head, or load a random one, in silence."""
-    from transformers import Qwen2Model, Qwen2PreTrainedModel  # takes seconds, so only where it is used
 
     class Qwen2ForProcessRewardModel(Qwen2PreTrainedModel):
         def __init__(self, config: Any) -> None:

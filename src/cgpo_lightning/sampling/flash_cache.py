@@ -1,7 +1,7 @@
 """Decode attention on CUDA, split along the keys.
 
 Each piece goes to the flash kernel as a sequence of its own, and a row's pieces are merged by their log-sum-exps. So
-a few long rows fill the GPU as many short ones do. This needs no block table, which torch 2.11's kernel lacks. All
+a few long rows fill the GPU as many short ones do. The kernel needs no block table for this. All
 shapes follow from the numbers of rows and pieces, so a step can be captured in a graph.
 """
 

@@ -20,11 +20,11 @@ _TOKEN_BYTES = 4
 @dataclass(eq=False, slots=True)
 class Page:
     number: int
-    parent: "Page | None" = None
+    parent: Page | None = None
     tokens: bytes = b""
     """The tokens whose keys and values it is known to hold."""
     holders: int = 0
-    children: dict["Page", None] = field(default_factory=dict)
+    children: dict[Page, None] = field(default_factory=dict)
 
 
 class PageTable:

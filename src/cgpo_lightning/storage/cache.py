@@ -10,7 +10,7 @@ from typing import Any
 from cgpo_lightning.storage.atomic import require_writable, write_text
 from cgpo_lightning.storage.fingerprint import fingerprint
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Of pair files and checkpoints."""
 _CACHE_VERSION = 1
 _STAGES = "samples candidates forks branches grades rollouts confidences reference responses hashes probes"

@@ -1,19 +1,25 @@
-"""A hash of everything that a user's object does: its values, its code, and the user's own code that this reaches."""
+"""A hash of everything that a user's object does: its values, its source, and the user's own code that this reaches.
 
-import dis
+Bytecode and pickles differ from one version of Python to the next, so the hash is made from neither.
+"""
+
+import ast
+import copyreg
 import hashlib
-import importlib.util
-import pickle
-import site
+import inspect
+import re
 import sys
-import sysconfig
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_LIBRARIES = [Path(__file__).parents[1].resolve(), *(Path(folder).resolve() for folder in _INSTALLED)]
+from cgpo_lightning.storage.source_code import globals_of, is_users, members_of, reached_by, syntax_of
+
+_GENERATED = re.compile("__annotate__|__create_fn__|^<lambda>$")  # for annotations, dataclasses and named tuples
 
 
 class Unidentifiable(Exception):
@@ -22,121 +28,104 @@ class Unidentifiable(Exception):
 
 def fingerprint(value: Any, *, strict: bool = True) -> str:
     """Other libraries count by name. Without `strict`, what cannot be read counts by its type."""
-    content = hashlib.sha256()
-    _Hasher(SimpleNamespace(write=content.update), strict).dump(value)
-    return content.hexdigest()[:32]
+    return _Hasher(strict).hash(value)
 
 
-def _is_users(file: str | None) -> bool:
-    """Code from a notebook or from `exec` has a made-up file name, and is the user's too."""
-    if not file or file.startswith("<frozen"):
-        return False
-    return not any(map(Path(file).resolve().is_relative_to, _LIBRARIES))
+class _Hasher:
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.seen: dict[int, tuple[str, Any]] = {}
+        """Each object's hash. The object is held too, so that no other one gets its id."""
+        self.definitions = 0
 
+    def hash(self, value: Any) -> str:
+        if type(value) in (type(None), bool, int, float, complex, str):
+            return hex(value) if type(value) is int else ascii(value)
+        if id(value) not in self.seen:
+            self.seen[id(value)] = f"inside a {type(value).__name__}", value  # what a cycle leads back to
+            content = value if type(value) is bytes else repr(list(map(self.hash, self._parts(value)))).encode()
+            self.seen[id(value)] = hashlib.sha256(content).hexdigest()[:32], value
+        return self.seen[id(value)][0]
 
-class _Hasher(pickle.Pickler):
-    """Pickle writes values faithfully, but functions and classes only by name. This writes out their content."""
-
-    def __init__(self, file: Any, strict: bool) -> None:
-        super().__init__(file, protocol=5)
-        self.strict, self.seen = strict, dict[int, tuple[int, Any]]()
-
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) is str:  # else equal strings would be written differently from one and the same string
-            return bytearray(value.encode(errors="surrogatepass"))
+    def _parts(self, value: Any) -> Iterable[Any]:
+        if type(value) in (list, tuple):
+            return type(value).__name__, *value
+        if type(value) in (dict, MappingProxyType):
+            return "dict", *value.items()
         if isinstance(value, set | frozenset):  # their order changes from process to process
-            return sorted(fingerprint(item, strict=self.strict) for item in value)
+            return "set", *sorted(map(self.hash, value))
+        if isinstance(value, ast.AST):  # later versions of Python add fields, which are empty for the same source
+            fields = ast.iter_fields(value)
+            return type(value).__name__, {name: part for name, part in fields if part or name == "value"}
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor) and not value.is_meta:
             data = value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
-            return [str(value.dtype), *value.shape, hashlib.sha256(data).digest()]
-        if isinstance(value, type | FunctionType | ModuleType):
-            if id(value) in self.seen:
-                return self.seen[id(value)][0]
-            self.seen[id(value)] = len(self.seen), value
-            return self._module(value) if isinstance(value, ModuleType) else self._definition(value)
-        if isinstance(value, CodeType):
-            return [value.co_code, value.co_consts, value.co_names]
-        if isinstance(value, property):
-            return [value.fget]
-        if isinstance(value, cached_property | MappingProxyType):
-            return [value.func if isinstance(value, cached_property) else dict(value)]
+            return str(value.dtype), *value.shape, hashlib.sha256(data).digest()
+        if isinstance(value, ModuleType):
+            return value.__name__, members_of(value)
+        if isinstance(value, type | FunctionType):
+            self.definitions += 1
+            return self._class(value) if isinstance(value, type) else self._function(value)
+        if isinstance(value, property | cached_property):
+            return [value.fget if isinstance(value, property) else value.func]
         if "__wrapped__" in getattr(value, "__dict__", ()) or isinstance(value, staticmethod | classmethod):
             return [value.__wrapped__]
-        return None
+        return self._state(value)
 
-    def reducer_override(self, value: Any) -> Any:
+    def _state(self, value: Any) -> list[Any]:
+        """What a copy of the object would be made from."""
         try:
-            return value.__reduce_ex__(5)
+            reduce = copyreg.dispatch_table.get(type(value))
+            parts = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception as error:  # each library refuses in its own way
             if self.strict:
                 raise Unidentifiable(f"it holds a {type(value).__name__}") from error
-            return type(value), ()
+            return [type(value)]
+        return [list(part) if isinstance(part, Iterator) else part for part in parts]
 
-    def _definition(self, value: Any) -> list[Any]:
-        name = [value.__module__, value.__qualname__]
-        if isinstance(value, type):
-            methods = [f for key, f in vars(value).items() if type(f) is FunctionType and not key.startswith("__")]
-            files = [getattr(sys.modules.get(name[0]), "__file__", None), *(f.__code__.co_filename for f in methods)]
-            if name[0] != "__main__" and not any(map(_is_users, files)):
-                return [name, self._installed(value)]
-            members = vars(value).items()
-            return [
-                name[1],
-                value.__bases__,
-                {k: v for k, v in members if callable(v) or not k.startswith(("__", "_abc_"))},
-            ]
-        closure = [cell.cell_contents for cell in value.__closure__ or ()]
-        if not _is_users(value.__code__.co_filename):  # a library's decorator holds the user's function
-            return [
-                name,
-                self._installed(value),
-                vars(value).get("__wrapped__", closure if "<locals>" in name[1] else None),
-            ]
+    def _class(self, kind: type) -> list[Any]:
+        module = sys.modules.get(kind.__module__)
+        methods = [f for name, f in vars(kind).items() if type(f) is FunctionType and not name.startswith("_")]
+        files = [getattr(module, "__file__", None), *(method.__code__.co_filename for method in methods)]
+        if kind.__module__ != "__main__" and not any(map(is_users, files)):
+            return self._library(kind)
+        statements: list[ast.stmt] = []  # such as a dataclass's fields
+        with suppress(OSError, TypeError, SyntaxError, AttributeError, IndexError):  # it has no source
+            body = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0].body  # type: ignore[attr-defined]
+            statements = [node for node in body if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+        names = {node.id for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        members = {name: member for name, member in sorted(vars(kind).items()) if _is_written(name, member)}
         return [
-            value.__code__,
-            value.__defaults__,
-            value.__kwdefaults__,
-            closure,
-            self._named_by(value.__code__, value.__globals__),
+            kind.__qualname__,
+            kind.__bases__,
+            statements,
+            globals_of(names, getattr(module, "__dict__", {})),
+            members,
         ]
 
-    def _installed(self, value: Any) -> list[bytes]:
+    def _function(self, function: FunctionType) -> list[Any]:
+        closure = [cell.cell_contents for cell in function.__closure__ or ()]
+        if is_users(function.__code__.co_filename):
+            defaults = function.__defaults__, function.__kwdefaults__
+            return [syntax_of(function.__code__), defaults, closure, reached_by(function)]
+        # A library's decorator holds the user's function.
+        held = vars(function).get("__wrapped__", closure if "<locals>" in function.__qualname__ else None)
+        return [*self._library(function), held]
+
+    def _library(self, value: Any) -> list[Any]:
         """What is being identified may itself be installed. Then its package's files count, up to a limit."""
-        package = sys.modules.get(str(value.__module__).partition(".")[0])
-        if (
-            len(self.seen) > 1
-            or not getattr(package, "__file__", None)
-            or value.__module__.startswith("cgpo_lightning")
-        ):
-            return []
+        name = str(value.__module__).partition(".")[0]
+        package = sys.modules.get(name)
+        known = name == "cgpo_lightning" or name in sys.stdlib_module_names
+        if self.definitions > 1 or known or not getattr(package, "__file__", None):
+            return [name, value.__qualname__]
         files = sorted(file for folder in getattr(package, "__path__", ()) for file in Path(folder).rglob("*.py"))
         files = files if 0 < len(files) <= 200 else [Path(str(sys.modules[value.__module__].__file__))]
-        return [file.read_bytes() for file in files]
-
-    def _named_by(self, code: CodeType, scope: dict[str, Any]) -> list[Any]:
-        """The globals that the code reads, and the user's modules that it imports."""
-        found, steps = [], list(dis.get_instructions(code))
-        for index, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                found.append(scope.get(step.argval))
-            elif step.opname == "IMPORT_NAME":
-                level, names = (earlier.argval for earlier in steps[index - 2 : index])
-                found.append(_imported(step.argval, scope, names, level))
-            elif isinstance(step.argval, CodeType):
-                found += self._named_by(step.argval, scope)
-        return found
-
-    def _module(self, module: ModuleType) -> list[Any]:
-        files = [getattr(module, "__file__", None), *vars(module).get("__path__", ())]
-        members = vars(module).items() if any(map(_is_users, files)) else ()
-        return [module.__name__, {name: member for name, member in members if not name.startswith("__")}]
+        return [name, value.__qualname__, *(file.read_bytes() for file in files)]
 
 
-def _imported(name: str, scope: dict[str, Any], names: Any, level: Any) -> Any:
-    """What an import inside a function would give, if that is the user's own code."""
-    top = None if level else importlib.util.find_spec(name.partition(".")[0])
-    if not level and not (
-        top and any(map(_is_users, top.submodule_search_locations or [top.origin or ""] * top.has_location))
-    ):
-        return name
-    return __import__(name, scope, None, names, level)
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a class's member is the user's own, and not one that Python added."""
+    if not re.fullmatch("_.*_|_abc_impl|_is_protocol", name):
+        return True
+    code = getattr(inspect.unwrap(member), "__code__", None)
+    return bool(code and is_users(code.co_filename) and not _GENERATED.search(code.co_qualname))

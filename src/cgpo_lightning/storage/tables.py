@@ -14,9 +14,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
+lazy import numpy as np
+lazy import pyarrow as pa
+lazy import pyarrow.parquet as pq
+lazy from datasets import load_dataset
 
 from cgpo_lightning.errors import CGPOError, first_line, require, require_package
 from cgpo_lightning.storage.atomic import atomic
@@ -93,7 +94,7 @@ class InMemory(str):
     records: Iterable[Any]
 
     @classmethod
-    def of(cls, records: Any, option: str) -> "InMemory":
+    def of(cls, records: Any, option: str) -> InMemory:
         require(
             isinstance(records, Sized) and not isinstance(records, Mapping) and not hasattr(records, "iloc"),
             f"{option} is a {type(records).__name__}. Give a path, a list of dicts, or a datasets.Dataset.",
@@ -152,7 +153,7 @@ def _open_text(path: Path) -> TextIO:
     )
 
 
-def _lines(path: Path) -> Generator[str, None, None]:
+def _lines(path: Path) -> Generator[str]:
     with _open_text(path) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
             require(
@@ -236,8 +237,6 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 
 def _hub_rows(source: str) -> Iterator[Row]:
     require_package("datasets", extra="hub", purpose=f"{source} is no local file, and reading it from the hub")
-    from datasets import load_dataset
-
     revision = re.search(r"@([^:]+)", source)
     name, *parts = re.sub(r"@[^:]+", "", source).split(":")
     pinned = {"revision": revision[1]} if revision else {}

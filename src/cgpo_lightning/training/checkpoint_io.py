@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.log import log
 from cgpo_lightning.storage.atomic import PARTIAL, remove
 from cgpo_lightning.training.checkpoints import WEIGHTS, read_into, read_meta, stored_tensors, write_checkpoint
 from cgpo_lightning.training.ranks import Ranks
@@ -52,6 +53,12 @@ class FolderCheckpointIO(CheckpointIO):
         meta, module = read_meta(path), trainer.lightning_module
         training = trainer.state.fn == "fit"
         require_same_options(meta["cgpo"]["options"], run_record(trainer)["options"], path, training=training)
+        if meta["cgpo"]["format_version"] <= 2:
+            log.info(
+                "%s is from an earlier release, so your code, the callbacks and the chat template cannot be checked "
+                "against it. They are taken to be unchanged, and the validation responses are graded again.",
+                path,
+            )
         require(
             "optimizer_states" in meta or not training,
             f"{path} holds only weights. It can be exported, or validated, but not resumed.",

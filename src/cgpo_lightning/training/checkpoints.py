@@ -71,6 +71,9 @@ def read_meta(path: Path) -> dict[str, Any]:
         record["options"] |= {"model": "CGPOModule", "data.fork_rule": None, "data.rounds": 1}
         record["options"] |= {f"data.{name}": None for name in ("system", "template_args", "checker", "limit")}
         record["round"] = {}
+    if record["format_version"] <= 2:  # it hashed bytecode and pickles, which only the Python that made them can repeat
+        hashed = ("the code", "the chat template", "trainer.callbacks")
+        record["options"] = {name: value for name, value in record["options"].items() if not name.startswith(hashed)}
     return meta
 
 

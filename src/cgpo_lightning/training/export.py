@@ -7,23 +7,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-import torch
-from huggingface_hub import HfApi
-from huggingface_hub.errors import HTTPError
-from torch import Tensor
+lazy import torch
+lazy from huggingface_hub import HfApi
+lazy from huggingface_hub.errors import HTTPError
+lazy from torch import Tensor
 
 from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.models.source import ModelSource, Placement
-from cgpo_lightning.problems.chat_export import own_template
-from cgpo_lightning.problems.templates import Prompting
-from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.atomic import PARTIAL, atomic, merge_into, require_writable, write_json, write_text
 from cgpo_lightning.storage.cache import cache_root
-from cgpo_lightning.training.card import write_card
-from cgpo_lightning.training.checkpoints import read_meta, read_weights, require_intact
-from cgpo_lightning.training.export_weights import write_weights
-from cgpo_lightning.training.model import TrainableModel
-from cgpo_lightning.training.sharding import full_tensor
+lazy from cgpo_lightning.models.source import ModelSource, Placement
+lazy from cgpo_lightning.problems.chat_export import own_template
+lazy from cgpo_lightning.problems.templates import Prompting
+lazy from cgpo_lightning.sampling.responder import Responder
+lazy from cgpo_lightning.training.card import write_card
+lazy from cgpo_lightning.training.checkpoints import read_meta, read_weights, require_intact
+lazy from cgpo_lightning.training.export_weights import write_weights
+lazy from cgpo_lightning.training.model import TrainableModel
+lazy from cgpo_lightning.training.sharding import full_tensor
 
 _LOCAL_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "vocab_file", "special_tokens_map_file")
 

@@ -44,7 +44,7 @@ class Fit:
     def fits(self) -> bool:
         return self.least <= usable(self.free)
 
-    def modes(self) -> Iterator[tuple[str, "Fit"]]:
+    def modes(self) -> Iterator[tuple[str, Fit]]:
         """Each overlay that can be added to these options."""
         memory = self.memory
         for name, changes in MODES.items():
@@ -54,7 +54,7 @@ class Fit:
                 mode = replace(memory, options=replace(memory.options, **changes), itemsize=itemsize, sharded=sharded)
                 yield name, replace(self, memory=mode)
 
-    def sharded_if_needed(self) -> "Fit":
+    def sharded_if_needed(self) -> Fit:
         """FSDP does the same maths as DDP. It is taken where DDP would leave little room or none."""
         memory = self.memory
         roomy = self.fits and memory.token_budget(memory.room(self.free), by_problem=False) >= 2048

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
+lazy from peft import LoraConfig, get_peft_model
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.models.backbone import PLAIN, LanguageModel, ModelInput
 from cgpo_lightning.models.footprint import Shape, WeightCounts
 from cgpo_lightning.models.memory import free_memory
+from cgpo_lightning.models.quantization import import_bitsandbytes
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.models.substitution import filled, parameter_places
 from cgpo_lightning.training.memory_model import LEAST_BUDGET, MemoryModel
@@ -30,8 +32,7 @@ _COMPILE: dict[str, Any] = {"triton.mix_order_reduction": False}  # that fusion 
 
 def add_lora(model: Any, rank: int, alpha: float | None) -> Any:
     """Put adapters into `model` and freeze the rest. Returns peft's wrapper, which only the export needs."""
-    from peft import LoraConfig, get_peft_model
-
+    import_bitsandbytes()  # as peft would
     return get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear"))
 
 
@@ -164,7 +165,7 @@ class TrainableModel(LanguageModel):
         changed = changed if self.mesh is None else changed.union(*self.ranks.gather(changed))
         return {name: w for name, w in self.hf.named_parameters() if w.requires_grad or name in changed}
 
-    def frozen_start(self) -> "TrainableModel":
+    def frozen_start(self) -> TrainableModel:
         """A second model that holds the starting weights."""
         require(
             self.starts_as_stored(),
@@ -180,7 +181,7 @@ class TrainableModel(LanguageModel):
             self.resident = [self.frozen_start()]
             self._choose_budget()
 
-    def at_start(self) -> "TrainableModel":
+    def at_start(self) -> TrainableModel:
         return self.frozen_start() if self.trained() else self
 
 

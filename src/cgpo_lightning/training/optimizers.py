@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LambdaLR
+lazy from bitsandbytes.optim import AdamW8bit
 
 from cgpo_lightning.errors import require_package
+from cgpo_lightning.models.quantization import import_bitsandbytes
 from cgpo_lightning.training.options import ModelOptions
+lazy from cgpo_lightning.training.torchao_adamw import ShardwiseAdamW8bit
 
 
 def optimizer_package(options: ModelOptions, *, sharded: bool) -> str:
@@ -33,12 +36,9 @@ def make_optimizer(weights: Iterable[Tensor], options: ModelOptions) -> torch.op
     ]
     package = optimizer_package(options, sharded=any(sharded for _, sharded in kinds))
     if package == "torchao":
-        from cgpo_lightning.training.torchao_adamw import ShardwiseAdamW8bit
-
         return ShardwiseAdamW8bit(groups, lr=options.learning_rate, bf16_stochastic_round=options.stochastic)
     if package == "bitsandbytes":
-        from bitsandbytes.optim import AdamW8bit
-
+        import_bitsandbytes()
         return AdamW8bit(groups, lr=options.learning_rate)
     return torch.optim.AdamW(groups, lr=options.learning_rate, fused=True)
 

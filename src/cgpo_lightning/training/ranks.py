@@ -28,7 +28,7 @@ class Ranks:
     size: int = 1
 
     @classmethod
-    def of(cls, trainer: Any) -> "Ranks":
+    def of(cls, trainer: Any) -> Ranks:
         """From a Trainer or a Fabric."""
         return cls(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
 

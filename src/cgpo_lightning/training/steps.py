@@ -22,10 +22,10 @@ class Step:
     """Whether the samples of a problem were kept together."""
 
     @classmethod
-    def of(cls, store: PairStore, indices: np.ndarray, by_problem: bool = False) -> "Step":
+    def of(cls, store: PairStore, indices: np.ndarray, by_problem: bool = False) -> Step:
         return cls(torch.from_numpy(indices), [store[index] for index in indices], by_problem)
 
-    def to(self, *_: object, **__: object) -> "Step":
+    def to(self, *_: object, **__: object) -> Step:
         """Lightning calls this. The examples stay on the host until their micro-batch runs."""
         return self
 

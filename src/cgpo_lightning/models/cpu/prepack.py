@@ -21,7 +21,7 @@ def prepacked(model: nn.Module) -> Iterator[None]:
         and module.weight.is_cpu
         and module.weight.dtype == torch.bfloat16
         and "forward" not in vars(module)
-        and torch.cpu._is_avx512_bf16_supported()
+        and torch.cpu.get_capabilities().get("avx512_bf16")
     ]
     try:
         for linear in linears:
