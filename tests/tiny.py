@@ -244,7 +244,8 @@ def metric(run, name):
 
 def start(*arguments, env=None, cold=False, **options):
     """A Python process that can import the test helpers. A `cold` one makes its imports itself, as a user's does."""
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | (env or {})
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path} | (env or {})
     if not cold:
         return warm.Process(list(map(str, arguments)), env)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
