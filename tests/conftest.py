@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Set before the libraries load. Tests run two at a time, and must neither reach the network nor a user's cache.
@@ -14,6 +15,15 @@ if HAS_GPU := torch.cuda.is_available():
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Each freeing of a model collects garbage, which would walk the libraries' million objects every time."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

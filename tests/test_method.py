@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cgpo_lightning.method import best_and_worst, least_confident, step_length
-from cgpo_lightning.pairs.threshold import quantile
+from cgpo_lightning.recipes.threshold import quantile
 
 
 @given(

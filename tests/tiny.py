@@ -24,6 +24,7 @@ from cgpo_lightning.grading import Grader, Verdicts
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.source import ModelSource, Placement
 
+os.fsync = lambda _: None  # no test outlasts a power cut, and waiting for the disk takes a third of their time
 CPU = DEVICE = torch.device("cpu")
 """DEVICE is the GPU in tests that are marked `gpu`, if there is one."""
 FP32, BF16 = Placement(CPU, torch.float32), Placement(CPU, torch.bfloat16)

@@ -8,7 +8,7 @@ from pathlib import Path
 import tiny
 import torch
 from lightning.pytorch.strategies import DDPStrategy
-from plugins import Scripted, WithOwnParameter
+from plugins import ByToken, Scripted, WithOwnParameter
 
 from cgpo_lightning import CGPOError, CGPOStrategy, RunCheckpoint
 from cgpo_lightning.training import sharding
@@ -70,6 +70,9 @@ for name, problems, model in [
         sharding.has_room_for = lambda _: False
     data = {"validation_problems": f"arithmetic:{problems}", "max_new_tokens": 40, "validation_fraction": 0.2}
     fit(f"accuracy-{name}", "fsdp", llama, "7.jsonl", model, data)
+
+rounds = {"problems": "arithmetic:9", "reward": ByToken(), "max_new_tokens": 9, "rounds": 3}
+fit("lockstep-rounds", "fsdp", llama, None, data=rounds, max_epochs=1)
 
 for name, options in {
     "unshared": {"data": {"cache_dir": f"own-{os.environ['RANK']}"}},

@@ -1,5 +1,6 @@
 """Python processes that are forked from one that has made the imports, which take each new process five seconds."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -40,6 +41,7 @@ class Process:
 
 
 def _run(arguments, env, output):
+    gc.freeze()
     os.environ.clear()
     os.environ.update(env)
     multiprocessing.set_start_method(None, force=True)

@@ -159,12 +159,11 @@ class Race:
 
 
 def generated_tokens(folder):
-    import pyarrow.parquet as pq
 
     from cgpo_lightning.pairs.files import read_summary
     from cgpo_lightning.run import Run
 
-    return sum(read_summary(pq.ParquetFile(path)).generated_tokens for path in Run(folder).all_pairs())
+    return sum(read_summary(path).generated_tokens for path in Run(folder).all_pairs())
 
 
 def main():

@@ -72,12 +72,15 @@ def train_ours(model, device, steps, scratch, options, grouped):
     write_jsonl(path := Path(scratch, "pairs.jsonl"), (pair for step in steps for pair in step))
     marks, module, ends = [], CGPOModule(model, **options), np.cumsum([len(step) for step in steps])
     data = CGPODataModule(model, pairs=str(path), group_by_problem=grouped, cache_dir=scratch)
-    data.order = Order(np.split(np.arange(ends[-1]), ends[:-1]))
 
     def mark(*_):
         marks.append(peers.now(device))
 
-    clock = LambdaCallback(on_fit_start=mark, on_train_start=mark, on_train_batch_end=mark)
+    def start(*_):
+        data.state.order = Order(np.split(np.arange(ends[-1]), ends[:-1]))
+        mark()
+
+    clock = LambdaCallback(on_fit_start=start, on_train_start=mark, on_train_batch_end=mark)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "default_root_dir": scratch}
     hardware = {"accelerator": device, "devices": 1, "precision": "bf16-mixed" if peers.BF16 else "32-true"}
     Trainer(max_epochs=1, gradient_clip_val=1.0, callbacks=[clock], **hardware, **quiet).fit(module, datamodule=data)

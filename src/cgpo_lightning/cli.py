@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from cgpo_lightning.commands.process import import_for_good
 from cgpo_lightning.errors import CGPOError, first_line
-from cgpo_lightning.stopping import Stopped, exit_for, handle_signals, stop_now
+from cgpo_lightning.stopping import Stopped, exit_for, listen, signals
 
 VERBS = {
     "plan": ("planning", "estimate a fit's memory, time and cost before running it"),
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     _quiet_libraries()
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # some quantizers of transformers would fetch code on their own
     sys.path.append(os.getcwd())  # as under `python -m`, an option may name code in the current folder
-    handlers = handle_signals(stop_now)
+    handlers = listen()
     try:
         if verb not in VERBS:
             raise CGPOError(f"{verb!r} is not a verb. Use one of {', '.join(VERBS)}.")
@@ -76,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"error: {' '.join(message.split())}", file=sys.stderr)
         sys.exit(2)
     finally:
+        signals.reset()
         for number, handler in handlers.items():
             signal.signal(number, handler)
 

@@ -1,6 +1,10 @@
 """The error that users can act on."""
 
 from importlib.util import find_spec
+from typing import Any
+
+AUTO: Any = None
+"""The default of an option that is given its value when the settings are resolved."""
 
 
 class CGPOError(ValueError):

@@ -5,7 +5,7 @@ on the next build.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class Branches:
     logprob: Tensor
     """The policy's fp32 log-probability of the branch, summed over its tokens. It carries the gradient."""
     reference: Tensor
-    """The same under the frozen reference."""
+    """The same under the frozen reference, or NaN where the module says that its loss does not read it."""
     length: Tensor
     """The number of tokens."""
     label: Tensor
@@ -60,6 +60,12 @@ class Branches:
     """Which prefix the branch continues, counted from 0."""
     prefix_count: int
     pair_indices: Tensor  # (2, pairs)
+    token_logprobs: Tensor = field(default_factory=lambda: torch.zeros(()))
+    """(branches, tokens) The terms of `logprob`, with 0 past a branch's end."""
+    weight: Tensor = field(default_factory=lambda: torch.ones(()))
+    """What the built-in losses multiply the branch's term by. It is 1 unless the row gives one."""
+    score: Tensor = field(default_factory=lambda: torch.zeros(()))
+    """How good the branch is. Unless the row gives one, it is 1 for a chosen branch and 0 for a rejected one."""
 
     @property
     def log_ratio(self) -> Tensor:
@@ -67,8 +73,9 @@ class Branches:
 
     def pairs(self) -> tuple[Branches, Branches]:
         """The chosen and the rejected side of every pair. Each chosen branch meets each rejected one of its prefix."""
-        names = ("logprob", "reference", "length", "label", "prefix")
-        chosen, rejected = (replace(self, **{n: getattr(self, n)[side] for n in names}) for side in self.pair_indices)
+        names = ("logprob", "reference", "length", "label", "prefix", "token_logprobs", "weight", "score")
+        columns = {name: values for name in names if (values := getattr(self, name)).ndim}
+        chosen, rejected = (replace(self, **{n: v[side] for n, v in columns.items()}) for side in self.pair_indices)
         return chosen, rejected
 
     def mean_by_prefix(self, values: Tensor, where: Tensor | None = None) -> Tensor:  # -> (prefix_count,)
@@ -82,11 +89,10 @@ def preference_loss(branches: Branches, *, beta: float, label_smoothing: float =
     """Eq. 8 to 13: the DPO loss of each prefix."""
     chosen, rejected = branches.pairs()
     margin = beta * (chosen.log_ratio - rejected.log_ratio)
-    return chosen.mean_by_prefix(
-        -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
-    )
+    losses = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
+    return chosen.mean_by_prefix(losses * chosen.weight * rejected.weight)
 
 
 def likelihood_loss(branches: Branches) -> Tensor:  # -> (prefix_count,)
     """The negative log-likelihood per token of each prefix's chosen branches. It is not part of the paper's loss."""
-    return branches.mean_by_prefix(-branches.logprob / branches.length, where=branches.label)
+    return branches.mean_by_prefix(-branches.weight * branches.logprob / branches.length, where=branches.label)

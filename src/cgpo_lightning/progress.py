@@ -8,9 +8,11 @@ from typing import Self
 from tqdm.auto import tqdm
 
 from cgpo_lightning.log import duration, log
+from cgpo_lightning.stopping import stop_if_signalled
 
 STAGES = {
     "samples": "sample responses",
+    "search": "search for right responses",
     "grades": "grade them",
     "rollouts": "fork the wrong ones",
     "candidates": "find the candidate tokens",
@@ -50,7 +52,9 @@ class Progress:
             log.info("%s", self.title)
 
     def update(self, count: int = 1, note: str = "") -> None:
-        count, now = min(count, self.total - self.done), time.monotonic()
+        stop_if_signalled()
+        count = min(count, self.total - self.done)
+        now = time.monotonic()
         self.done += count
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(count)

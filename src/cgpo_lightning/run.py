@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.errors import CGPOError
-from cgpo_lightning.storage.atomic import remove, write_json, write_text
+from cgpo_lightning.storage.atomic import atomic, remove, write_json, write_text
 
 LOSS_METRICS = (
     "loss",
@@ -43,24 +43,15 @@ def _inside(name: str) -> Any:
     return property(lambda run: run.folder / name)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Round:
     """A part of a run with its own pairs and its own reference. Steps and epochs count on from round to round."""
 
     number: int = 0
-    count: int = 1
-    epochs: int = 0
-    """In each round. It is 0 in a run of one round, whose end the Trainer alone knows."""
     first_step: int = 0
-
-    @property
-    def is_last(self) -> bool:
-        return self.number + 1 == self.count
-
-    def position(self, step: int, steps_per_epoch: int) -> tuple[int, int]:
-        """The epoch, and the place in it, of the step that follows `step` finished ones."""
-        epoch, place = divmod(step - self.first_step, steps_per_epoch)
-        return self.number * self.epochs + epoch, place
+    first_epoch: int = 0
+    own_schedule: bool = False
+    """In format version 2, the schedule began again in each round. A round that was begun so also ends so."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +66,7 @@ class Run:
     model = _inside("model")
     outcome = _inside("outcome.json")
     sampler = _inside(".sampler")
+    stages = _inside(".stages")
     lock = _inside(".lock")
     report = _inside("report.html")
 
@@ -117,9 +109,9 @@ class Run:
 
     def rewind(self, step: int, round_number: int) -> None:
         """Start the metrics, or drop what a stopped run wrote after the checkpoint that it resumes from."""
-        lines = self.metrics.read_text().splitlines(keepends=True)[1:] if step and self.metrics.exists() else []
+        header, *lines = self.metrics.read_text().splitlines(keepends=True) if step and self.has_steps() else [""]
         kept = [line for line in lines if line.endswith("\n") and int(line.partition(",")[0]) <= step]
-        write_text(self.metrics, ",".join(METRIC_COLUMNS) + "\n" + "".join(kept))
+        write_text(self.metrics, (header or ",".join(METRIC_COLUMNS) + "\n") + "".join(kept))
         later = [
             path for paths in (self.step_results(), self.best_checkpoints()) for n, path in paths.items() if n > step
         ]
@@ -127,5 +119,13 @@ class Run:
             remove(path)
 
     def append_metrics(self, row: dict[str, float]) -> None:
+        """A name that is new, such as a subclass's metric, gets a column at the end."""
+        with self.metrics.open(newline="") as file:
+            columns = next(csv.reader(file))
+            if new := [name for name in row if name not in columns]:
+                columns += new
+                with atomic(self.metrics) as draft, draft.open("w", newline="") as wider:
+                    padded = (cells + [""] * len(new) for cells in csv.reader(file))
+                    csv.writer(wider, lineterminator="\n").writerows([columns, *padded])
         with self.metrics.open("a", newline="") as file:
-            csv.DictWriter(file, METRIC_COLUMNS, lineterminator="\n", extrasaction="ignore").writerow(row)
+            csv.DictWriter(file, columns, lineterminator="\n").writerow(row)

@@ -19,7 +19,7 @@ _COUNTS = re.compile(
     r"label_smoothing|lora_rank|lora_alpha|token_budget)|data\.(limit|rounds|samples_per_problem|temperature|max_new_tokens|"
     r"max_length|candidates|stop_quantile|seed|pairs_per_step|validation_fraction|shard_size|decode_slots|reward\.rollouts)"
 )
-_SECTIONS = ("model.", "data.", "data.reward.", "trainer.", "checkpoint.", "wandb.")
+_SECTIONS = ("model.", "data.", "data.reward.", "data.recipe.", "trainer.", "checkpoint.", "wandb.")
 REWARD_WEIGHTS = "the weights in the reward model's folder"
 _SOURCES = (
     "model.policy",
@@ -52,7 +52,9 @@ def shareable(options: Mapping[str, Any]) -> dict[str, Any]:
 def _shared(name: str, value: Any) -> Any:
     if isinstance(value, bool | float | None) or value == [] or (isinstance(value, int) and _COUNTS.fullmatch(name)):
         return value
-    if name in ("model", "data", "data.reward", "data.fork_rule", "data.checker") and isinstance(value, str):
+    if name in ("model", "data", "data.reward", "data.recipe", "data.fork_rule", "data.checker") and isinstance(
+        value, str
+    ):
         return value.rpartition(".")[2]
     return value if name in _CHOICES or (name in _SOURCES and _is_public_name(str(value))) else HIDDEN
 

@@ -146,7 +146,7 @@ def test_a_template_on_the_command_line_stays_text(llama):
 
 def test_top_level_help_imports_nothing_heavy():
     script = "import sys; from cgpo_lightning.cli import main; main(['--help']); assert 'torch' not in sys.modules"
-    output = tiny.finish(tiny.start("-c", script))
+    output = tiny.finish(tiny.start("-c", script, cold=True))
     assert all(verb in output for verb in VERBS)
 
 

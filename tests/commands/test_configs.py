@@ -22,7 +22,7 @@ def parse(*configs):
 @pytest.mark.parametrize("overlay", ["quickstart", "wandb", *names("methods"), *names("rewards"), *names("hardware")])
 def test_every_overlay_parses_on_a_recipe_and_changes_it(overlay):
     base = "paper/deepseek-coder-7b" if overlay == "rewards/asprm-l" else "paper/qwen2-7b-sft"
-    assert parse(base, overlay).resolved != parse(base).resolved
+    assert parse(base, overlay).config != parse(base).config
 
 
 @pytest.mark.parametrize("name", names("sweeps"))

@@ -17,12 +17,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.distributed.run import parse_args
 
 from cgpo_lightning import CGPODataModule, CGPOError, CGPOModule
+from cgpo_lightning.callbacks import checks
 from cgpo_lightning.cli import main
 from cgpo_lightning.commands.training import Command
 from cgpo_lightning.log import log
 from cgpo_lightning.models import attention, backbone, devices
 from cgpo_lightning.rewards import LogitsReward
-from cgpo_lightning.training import checks, scoring
+from cgpo_lightning.training import scoring
 
 CUDA = torch.device("cuda")
 SCALING = (Path(__file__).parents[2] / "docs/scaling.md").read_text()

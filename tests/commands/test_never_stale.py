@@ -183,7 +183,7 @@ def test_what_cannot_be_identified_is_not_reused_and_can_still_resume(llama, cap
 
 
 def test_a_template_that_prints_the_date_gives_the_same_prompt_every_day(llama):
-    responder = CGPODataModule(llama).responder(tiny.FP32)
+    responder = CGPODataModule(llama).corpus.responder(tiny.FP32)
     responder.tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + tiny.CHAT
     assert responder.prompter.text(Problem("Why?")).startswith("26 Jul 2024")
 
@@ -220,7 +220,7 @@ def test_fit_and_evaluate_default_to_the_same_length():
     from cgpo_lightning.evaluation.evaluate import Evaluation
 
     evaluation = Evaluation(model="m", benchmark="arithmetic", output="out.jsonl")
-    assert evaluation._answering.max_new_tokens == CGPODataModule("m").options.max_new_tokens
+    assert evaluation._answering.max_new_tokens == CGPODataModule("m").corpus.options.max_new_tokens
 
 
 def test_an_installed_reward_is_known_by_its_files(monkeypatch, tmp_path):

@@ -19,9 +19,10 @@ from safetensors.torch import save_file
 from cgpo_lightning import CGPODataModule, CGPOModule
 from cgpo_lightning.cli import explain, main
 from cgpo_lightning.models.source import ModelSource
+from cgpo_lightning.runs import accuracy
 from cgpo_lightning.sharing import REWARD_WEIGHTS, shareable
 from cgpo_lightning.storage import tables
-from cgpo_lightning.training import accuracy, scoring
+from cgpo_lightning.training import scoring
 
 
 def fit(policy, *more):

@@ -10,14 +10,15 @@ import yaml
 from transformers import AutoConfig
 
 from cgpo_lightning import CGPOError
+from cgpo_lightning.callbacks import checks
 from cgpo_lightning.cli import main
 from cgpo_lightning.commands.parsing import shipped_configs
 from cgpo_lightning.commands.planning import PlanCommand
 from cgpo_lightning.commands.training import Command
 from cgpo_lightning.models.footprint import Shape
 from cgpo_lightning.models.source import ModelSource
-from cgpo_lightning.training import checks
-from cgpo_lightning.training.fitting import MODES
+from cgpo_lightning.runs.fitting import MODES
+from cgpo_lightning.training.ranks import Ranks
 
 RECIPES = {
     "deepseek-coder-7b": "DeepSeek-7B",
@@ -59,11 +60,12 @@ def test_every_recipe_fits_or_is_refused_with_a_remedy_that_fits(name, monkeypat
             command.config.trainer.accelerator = "cuda"
             strategy = checks.CGPOStrategy() if command._needs_fsdp([]) else command.trainer.strategy
         monkeypatch.setattr(checks, "free_memory", lambda _: 78.6 * 2**30)
-        monkeypatch.setattr(checks.Ranks, "of", lambda _: checks.Ranks(torch.device("cuda"), 0, gpus))
-        monkeypatch.setattr(checks.Ranks, "gather", lambda _, value: [value])
+        monkeypatch.setattr(Ranks, "of", lambda _: Ranks(torch.device("cuda"), 0, gpus))
+        monkeypatch.setattr(Ranks, "require_shared", lambda *_: None)
+        monkeypatch.setattr(Ranks, "gather", lambda _, value: [value])
         strategy.precision_plugin = command.trainer.precision_plugin
         command.trainer.state.fn, command.trainer._accelerator_connector.strategy = "fit", strategy
-        checks.check_memory(command.trainer, command.model, command.datamodule)
+        checks.check_memory(command.trainer, command.datamodule.start(command.settings(), command.trainer), builds=True)
 
     check(8)  # FSDP is chosen where it is needed
     if name == "r1-distill-qwen-1.5b":

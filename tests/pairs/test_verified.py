@@ -20,7 +20,7 @@ from cgpo_lightning.cli import main
 from cgpo_lightning.evaluation.statistics import accuracy, best_by_cross_validation
 from cgpo_lightning.grading import can_be_right
 from cgpo_lightning.rewards import LogitsReward
-from cgpo_lightning.training import accuracy as measuring
+from cgpo_lightning.runs import accuracy as measuring
 
 READY_MADE = {
     "pairs": tiny.make_pairs(4),
@@ -50,7 +50,7 @@ def greedy(model, ids, limit):
 def test_the_rows_are_what_a_plain_loop_over_the_recipe_gives(llama):
     data = CGPODataModule(llama, problems=tiny.make_problems(60), max_new_tokens=40, shard_size=16)
     summary = data.build("rows.jsonl", "samples.jsonl", dtype=torch.float32)
-    rows, model, responder = tiny.read_jsonl("rows.jsonl"), tiny.plain_model(llama), data.responder(tiny.FP32)
+    rows, model, responder = tiny.read_jsonl("rows.jsonl"), tiny.plain_model(llama), data.corpus.responder(tiny.FP32)
     solved, tokens, pairs = {"always": 0, "sometimes": 0, "never": 0}, 0, 0
     for sample in tiny.read_jsonl("samples.jsonl"):
         prompt, ids = (
@@ -123,13 +123,10 @@ def run(llama, data=None, model=None, ckpt_path=None, **trainer):
 def test_defaults_follow_the_recipe_and_what_is_given_stays(llama):
     module, _ = run(llama, {"problems": "arithmetic:160", "rounds": None}, {"warmup_ratio": 0.5})
     options, data = module.options, module.trainer.datamodule
+    settings = data.state.settings
     assert (options.learning_rate, options.nll_weight, options.warmup_ratio) == (2.3e-4, 1, 0.5)
-    assert (data.round.count, data.round.epochs, data.options.pairs_per_step, data.options.temperature) == (
-        2,
-        1,
-        8,
-        0.3,
-    )
+    assert (settings.data.rounds, settings.epochs, settings.data.pairs_per_step) == (2, 1, 8)
+    assert settings.data.temperature == 0.3
     module, _ = run(llama, {"reward": LogitsReward(), "rounds": None, "problems": "arithmetic:2"})
     assert (module.options.learning_rate, module.options.nll_weight, module.trainer.global_step) == (5e-7, 0, 4)
     assert CGPOModule(llama, lora_rank=2).options.learning_rate == 1e-5
@@ -141,7 +138,7 @@ def test_defaults_follow_the_recipe_and_what_is_given_stays(llama):
 @pytest.mark.parametrize("reward", [None, LogitsReward()], ids=["verified", "reward"])
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_each_round_samples_new_problems_from_the_trained_weights_which_are_its_reference(llama, reward, lora_rank):
-    exports = LambdaCallback(on_train_start=lambda t, m: m.export(f"start-{t.datamodule.round.number}"))
+    exports = LambdaCallback(on_train_epoch_start=lambda t, m: m.export(f"start-{t.datamodule.state.round.number}"))
     model = {"learning_rate": 1e-2, "lora_rank": lora_rank}
     _, result = run(llama, {"reward": reward, "pairs_per_step": 4}, model, callbacks=[exports], max_epochs=1)
     rounds = [pq.read_table(path).to_pylist() for path in result.run.all_pairs()]
@@ -176,7 +173,7 @@ def test_rounds_resume_from_any_step_and_are_cached(llama, capsys):
         _, resumed = run(llama, callbacks=[RunCheckpoint(99)], ckpt_path=folder / "checkpoints" / path.name, **options)
         assert tiny.metric(folder, "train/loss") == losses
         assert tiny.relative_error(tiny.saved_weights(resumed.run.model), exported) == 0 and resumed.outcome == outcome
-    assert len(list(Path("cache").glob("*/samples-*"))) == 3
+    assert len(list(Path("cache").glob("*/samples-*"))) == 1  # later rounds belong to the run
 
 
 def test_rounds_on_two_ranks_survive_a_kill_and_equal_one_process(llama):
@@ -202,17 +199,11 @@ def test_rounds_on_two_ranks_survive_a_kill_and_equal_one_process(llama):
     assert tiny.relative_error(*map(tiny.saved_weights, (two, one, llama))) < 1e-2
 
 
-@pytest.mark.parametrize(
-    ("options", "message"), [({"max_steps": 2}, "max_steps"), ({"data": {"rounds": 99}}, "more than there are")]
-)
-def test_rounds_that_cannot_run_are_refused(llama, options, message):
-    with pytest.raises(CGPOError, match=message):
-        run(llama, **options)
-    data = CGPODataModule(llama, problems="arithmetic:8", rounds=2)
-    with pytest.raises(CGPOError, match=r"needs cgpo_lightning\.fit"):
-        tiny.make_trainer().fit(CGPOModule(llama), datamodule=data)
+def test_rounds_that_cannot_run_are_refused(llama):
+    with pytest.raises(CGPOError, match="reference=resident"):
+        run(llama, model={"reference": "resident"})
     with pytest.raises(CGPOError, match="use `fit`"):
-        data.build("pairs.jsonl")
+        CGPODataModule(llama, problems="arithmetic:8", rounds=2).build("pairs.jsonl")
 
 
 def scripted_run(llama, monkeypatch, accuracies, **trainer):
@@ -308,22 +299,10 @@ def test_a_run_that_ran_out_of_time_is_not_finished(llama, monkeypatch):
     assert run(llama, max_epochs=3, callbacks=[RunCheckpoint()], **options)[1].outcome["step"] == 3
 
 
-def test_a_round_without_pairs_ends_the_run_with_an_export_and_the_data_serves_another_run(llama, monkeypatch, capsys):
-    collapse = LambdaCallback(
-        on_train_end=lambda *_: tiny.replace_grader(monkeypatch, lambda texts: [False] * len(texts))
-    )
-    module, result = run(
-        llama, callbacks=[collapse], data={"pairs_per_step": 1}, model={"learning_rate": np.float64(1e-3)}
-    )
-    assert "The rounds end here" in capsys.readouterr().out and (result.run.model / "README.md").exists()
-    rows = pq.read_table(result.run.pairs).to_pylist()
-    assert (
-        len(tiny.metric(result.run.folder, "train/margin"))
-        == sum(bool(row["rejected_ids"]) for row in rows)
-        < len(rows)
-    )
-    again = cgpo_lightning.fit(CGPOModule(llama), module.trainer.datamodule, tiny.make_trainer())
-    assert (
-        again.run != result.run
-        and tiny.metric(again.run.folder, "train/loss")[0] == tiny.metric(result.run.folder, "train/loss")[0]
-    )
+def test_only_pairs_have_a_margin_and_the_data_serves_another_run(llama):
+    module, result = run(llama, data={"pairs_per_step": 1}, model={"learning_rate": np.float64(1e-3)})
+    rows = [row for path in result.run.all_pairs() for row in pq.read_table(path).to_pylist()]
+    assert len(tiny.metric(result.run.folder, "train/margin")) == sum(bool(r["rejected_ids"]) for r in rows) < len(rows)
+    again = cgpo_lightning.fit(CGPOModule(llama, learning_rate=1e-3), module.trainer.datamodule, tiny.make_trainer())
+    assert again.run != result.run
+    assert tiny.metric(again.run.folder, "train/loss") == tiny.metric(result.run.folder, "train/loss")

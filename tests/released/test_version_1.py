@@ -11,9 +11,9 @@ import tiny
 import torch
 
 from cgpo_lightning import CGPOModule
+from cgpo_lightning.checkpoints import read_weights
 from cgpo_lightning.cli import main
 from cgpo_lightning.models.source import ModelSource
-from cgpo_lightning.training.checkpoints import read_weights
 
 RUNS = ["fp32", "bf16", "lora", "8bit", "stochastic"]
 

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 import tiny
 
+from cgpo_lightning.checkpoints import read_weights
 from cgpo_lightning.cli import main
 from cgpo_lightning.models.source import ModelSource
-from cgpo_lightning.training.checkpoints import read_weights
 
 PAPER = ["--data.limit=12", "--trainer.max_epochs=2", "--data.reward=task.ByToken"]
 

@@ -55,7 +55,7 @@ def test_a_file_of_trees_keeps_the_pair_columns_and_is_read_back_whole(llama):
         assert (stored["rejected"] is None) == (stored["rejected_ids"] is None)
     assert torch.equal(*(torch.tensor(s.reference) for s in (PairStore(data.run.pairs, 0, 0), data.store)))
     CGPODataModule(llama, pairs=data.run.pairs).build("again.jsonl")
-    assert CGPODataModule(llama, pairs="again.jsonl").store.digest == data.store.digest
+    assert tiny.fit(llama, "again.jsonl", max_steps=1).trainer.datamodule.store.digest == data.store.digest
     for source in (str(data.run.folder), "again.jsonl"):
         report(source)
 

@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from cgpo_lightning import CGPODataModule, CGPOError, RunCheckpoint
+from cgpo_lightning.export.model import export
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.sampling.responder import make_sampler
-from cgpo_lightning.training.export import export
 
 PAIRS = tiny.make_pairs(4)
 STANDALONE = """
@@ -36,7 +36,7 @@ def test_the_export_alone_gives_the_same_prompt_stops_and_greedy_output(models):
     for name, folder, template in (("chat", models("llama"), None), ("alpaca", models("llama", chat=False), "alpaca")):
         module = tiny.fit(folder, PAIRS, None, {"template": template}, max_steps=2)
         module.export(name)
-        policy = module.trainer.datamodule.responder(tiny.FP32)
+        policy = module.trainer.datamodule.corpus.responder(tiny.FP32)
         [prompt] = policy.prompt_ids([Problem("Why?")])
         [completion] = make_sampler(module.model).sample(
             [Request(prompt, 30, 0)], Decoding(stop_ids=policy.stop_ids, temperature=0)
@@ -198,12 +198,12 @@ def test_a_model_with_a_vision_tower_trains_and_keeps_its_class_and_its_tower(ki
 @pytest.mark.parametrize("system", [None, [{"role": "system", "content": "Be brief."}]])
 def test_the_exports_chat_template_renders_the_trained_prompt(llama, template, system):
     problem, source = Problem("Why?", earlier_messages=system), llama
-    expected = CGPODataModule(llama, template=template).responder(tiny.FP32).prompter
+    expected = CGPODataModule(llama, template=template).corpus.responder(tiny.FP32).prompter
     for name, own in (("model", template), ("trained again", None)):
         tiny.fit(source, PAIRS, None, {"template": own}, max_steps=1).export(source := name)
         chat = [*(system or ()), {"role": "user", "content": "Why?"}]
         served = AutoTokenizer.from_pretrained(name).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        ours = CGPODataModule(name).responder(tiny.FP32).prompter
+        ours = CGPODataModule(name).corpus.responder(tiny.FP32).prompter
         assert [served] == ours.encode([ours.text(problem)]) == expected.encode([expected.text(problem)])
 
 

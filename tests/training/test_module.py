@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from safetensors.torch import save_file
 
 from cgpo_lightning import CGPODataModule, CGPOError
-from cgpo_lightning.training.checks import check_trainer
+from cgpo_lightning.callbacks.checks import check_trainer
 from cgpo_lightning.training.scoring import micro_batches
 from cgpo_lightning.training.steps import StepOrder
 

@@ -8,13 +8,13 @@ import psutil
 import pytest
 import tiny
 import torch
-from plugins import WithOwnParameter
+from plugins import ByToken, WithOwnParameter
 
 from cgpo_lightning import RunCheckpoint
 from cgpo_lightning.cli import main
+from cgpo_lightning.export.model import export
+from cgpo_lightning.export.weights import rounded
 from cgpo_lightning.storage.cache import derive_seed
-from cgpo_lightning.training.export import export
-from cgpo_lightning.training.export_weights import rounded
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 PAIRS = tiny.make_pairs(7)
@@ -185,3 +185,11 @@ def test_sigterm_to_one_rank_saves_and_one_process_finishes_the_run(llama):
     main(command(llama, "--trainer.default_root_dir=unbroken"))
     [resumed], [unbroken] = (list(Path(root).glob("*/model")) for root in ("runs", "unbroken"))
     assert tiny.relative_error(*map(tiny.saved_weights, (resumed, unbroken, llama))) < 1e-3
+
+
+def test_ranks_that_decode_in_lockstep_grow_the_rounds_of_one_process(results, llama):
+    rounds = {"problems": "arithmetic:9", "reward": ByToken(), "max_new_tokens": 9, "rounds": 3}
+    one = tiny.fit(llama, None, None, rounds, max_epochs=1)
+    assert (
+        tiny.relative_error(results["lockstep-rounds"]["weights"], tiny.weights(one), tiny.saved_weights(llama)) < 1e-2
+    )

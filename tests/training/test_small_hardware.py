@@ -4,8 +4,8 @@ import torch
 from peft import PeftModel
 
 from cgpo_lightning import CGPOError, RunCheckpoint
-from cgpo_lightning.training.checkpoints import read_weights
-from cgpo_lightning.training.export import export
+from cgpo_lightning.checkpoints import read_weights
+from cgpo_lightning.export.model import export
 
 PAIRS = tiny.make_pairs(6)
 UP = "model.layers.0.mlp.up_proj.weight"

@@ -2,38 +2,38 @@
 
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
+from cgpo_lightning.datamodule import state_of
 from cgpo_lightning.log import counted, log
 from cgpo_lightning.models.devices import describe
 from cgpo_lightning.progress import STAGES, Progress, set_outline
+from cgpo_lightning.runs.state import RunState
 from cgpo_lightning.training.strategy import compute_dtype
 
 
-def announce(trainer: Any, module: Any, data: Any) -> None:
+def announce(trainer: Trainer, state: RunState, *, resumed: bool) -> None:
     """Say where the run is and what it will do."""
+    settings, corpus = state.settings, state.corpus
     log.info("%s", describe(trainer.strategy.root_device, compute_dtype(trainer.precision), trainer.world_size))
-    stages, options = data.stages + ["reference"] * (module.options.reference == "cached") + ["training"], data.options
-    set_outline(stages if trainer.state.fn == "fit" else ())
-    if trainer.state.fn != "fit":
-        return
-    if options.pairs or options.samples or data.run_dir:
-        what = "its pairs" if data.run_dir else "the given pairs" if options.pairs else "the given samples"
-    else:
-        method = (
-            "learning from its own right responses" if options.verified else f"with {type(options.reward).__name__}"
+    if trainer.state.fn == "fit":
+        stages = [] if resumed and state.rounds == 1 else settings.recipe.stages(settings.data)
+        scored = settings.model.reference == "cached" and (
+            settings.recipe.compares or state.learner.reads_reference(False)
         )
-        what = f"{counted(len(data.problems), 'problem')}, {method}"
-    rounds = f"Each of its {data.round.count} rounds has" if data.round.count > 1 else "It has"
-    lines = [f"This run trains {module.source.name} on {what}. {rounds} {counted(len(stages), 'stage')}:"]
-    lines += [f"  {number}. {STAGES[name]}" for number, name in enumerate(stages, 1)]
-    if data.validation_problems:
-        problems = counted(len(data.validation_problems), "validation problem")
-        lines.append(f"Accuracy on {problems} is measured before training, as it goes, and at the end.")
-    else:
-        lines.append("With no data.validation_problems, it will not show whether the model got better.")
-    lines.append(f"The learning rate is {module.options.learning_rate:g}.")
-    log.info("%s", "\n".join(lines))
+        set_outline(stages := [*stages, *["reference"] * scored, "training"])
+        rounds = f"Each of its {state.rounds} rounds has" if state.rounds > 1 else "It has"
+        method = settings.recipe.describe(settings.data)
+        lines = [f"This run trains {corpus.source.name} {method}. {rounds} {counted(len(stages), 'stage')}:"]
+        lines += [f"  {number}. {STAGES.get(name, name)}" for number, name in enumerate(stages, 1)]
+        if corpus.validation_problems:
+            problems = counted(len(corpus.validation_problems), "validation problem")
+            lines.append(f"Accuracy on {problems} is measured before training, as it goes, and at the end.")
+        else:
+            lines.append("With no data.validation_problems, it will not show whether the model got better.")
+        log.info("%s\nThe learning rate is %g.", "\n".join(lines), settings.model.learning_rate)
+    log.info("Run folder: %s", state.run.folder)
 
 
 class TrainingProgress(ProgressBar):
@@ -48,19 +48,21 @@ class TrainingProgress(ProgressBar):
     def enable(self) -> None:
         self._enabled = True
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        steps = pl_module.schedule_steps
-        self._progress = Progress(
-            "training", len(steps), initial=trainer.global_step - steps.start, shown=self._enabled
-        )
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if not self._progress:
+            steps = state_of(trainer).steps
+            length = min(len(steps), trainer.max_steps - steps.start) if trainer.max_steps > 0 else len(steps)
+            done = trainer.global_step - steps.start
+            self._progress = Progress("training", length, initial=done, shown=self._enabled)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        shown = trainer.progress_bar_metrics.items()
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        shown = (f"{name} {value:.3g}" for name, value in trainer.progress_bar_metrics.items() if type(value) is float)
         if self._progress:
-            self._progress.update(
-                1, ", ".join(f"{name} {value:.3g}" for name, value in shown if isinstance(value, float))
-            )
+            self._progress.update(1, ", ".join(shown))
+            if self._progress.done == self._progress.total:
+                self.on_train_end()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._progress:
             self._progress.close()
+        self._progress = None

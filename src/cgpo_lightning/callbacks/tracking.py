@@ -7,11 +7,12 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 lazy from wandb import Settings
 lazy from wandb.errors import Error
 
+from cgpo_lightning.datamodule import state_of
 from cgpo_lightning.errors import CGPOError, first_line, require_package
 from cgpo_lightning.sharing import shareable
 from cgpo_lightning.storage.tables import read_rows
@@ -47,10 +48,8 @@ class Tracking(Callback):
         self.options, self.config = options, config
         self.logger: WandbLogger | None = None
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.logger:  # a later round
-            return
-        run, summary = trainer.datamodule.run, trainer.datamodule.store.summary
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run, store = state_of(trainer).run, state_of(trainer).store
         run_id = run.notes().get("wandb_id") or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         name = self.options.name or run.folder.name
         # By default W&B also uploads the command line and the terminal's output, which hold paths and may hold keys.
@@ -67,8 +66,8 @@ class Tracking(Callback):
                 raise CGPOError(
                     f"W&B: {first_line(error)} The pairs are cached. WANDB_MODE=offline needs no account."
                 ) from None
-            self.logger.experiment.summary["pairs"] = asdict(summary)
-            rows = [[row[column] or "" for column in _SAMPLE_COLUMNS] for row in islice(read_rows(run.pairs), 50)]
+            self.logger.experiment.summary["pairs"] = asdict(store.summary)
+            rows = [[row[column] or "" for column in _SAMPLE_COLUMNS] for row in islice(read_rows(store.path), 50)]
             self.logger.log_table("sample_pairs", columns=_SAMPLE_COLUMNS, data=rows)
 
     def finish(self, outcome: dict[str, Any] | None) -> None:

@@ -16,7 +16,7 @@ from cgpo_lightning.storage.cache import cache_root, entries
 lazy from cgpo_lightning.commands.launching import launched, slurm_nodes
 
 _TARGETS = {
-    "export": "training.export.export",
+    "export": "export.model.export",
     "evaluate": "evaluation.evaluate.Evaluation",
     "grade": "evaluation.grade.grade",
     "compare": "evaluation.compare.compare",

@@ -23,8 +23,8 @@ _SECTIONS = {
 _OWN_WORDS = {  # Lightning's text for these is long, or untrue here
     "config": "A YAML file, or a name that `cgpo configs` lists. Several compose from left to right.",
     "seed_everything": "The seed of sampling and training.",
-    "trainer.max_epochs": "Passes over the pairs. By default 4, or 1 in each round of the verified recipe.",
-    "trainer.max_steps": "Stop after this many optimizer steps, in a single round.",
+    "trainer.max_epochs": "Passes over the pairs of each round. By default 1, or the paper's 4 with a reward.",
+    "trainer.max_steps": "Stop after this many optimizer steps in all.",
     "trainer.default_root_dir": "Where each run gets a new folder.",
     "trainer.devices": "How many GPUs to use. By default, all.",
     "trainer.strategy": "auto, ddp or fsdp. On several GPUs, auto takes fsdp if ddp would leave too little memory.",

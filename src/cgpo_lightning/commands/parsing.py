@@ -78,17 +78,17 @@ def _find(name: str) -> str:
     return str(path)
 
 
-def names_a_class(arguments: list[str], section: str) -> bool:
-    """Whether a flag or a config names a class for `model` or `data`. If none does, the section holds plain options."""
+def named_class(arguments: list[str], section: str) -> str | None:
+    """The first class that a flag or a config names for `model` or `data`. With none, the section has plain options."""
     for before, argument in zip(["", *arguments], arguments, strict=False):
-        text, value = argument.removeprefix(f"--{section}="), None
-        if before in ("--config", "-c") and (argument.lstrip().startswith("{") or Path(argument).is_file()):
-            config = yaml.safe_load(argument if argument.lstrip().startswith("{") else Path(argument).read_bytes())
+        flag, _, text = argument.partition("=") if argument.startswith("--") else (before, "", argument)
+        value: Any = None
+        if flag in ("--config", "-c") and (text.lstrip().startswith("{") or Path(text).is_file()):
+            config = yaml.safe_load(text if text.lstrip().startswith("{") else Path(text).read_bytes())
             value = config.get(section, config.get(f"{section}.class_path")) if isinstance(config, dict) else None
-        elif before == f"--{section}" or text != argument:
-            value = yaml.safe_load(Path(text).read_bytes()) if Path(text).is_file() else text
-        elif argument.startswith((f"--{section}.class_path", f"--{section}.help")):
-            return True
-        if "class_path" in (value or ()) or (isinstance(value, str) and re.fullmatch(r"[\w.]+(?<!\.yaml)", value)):
-            return True
-    return False
+        elif flag in (f"--{section}", f"--{section}.class_path", f"--{section}.help"):
+            value = yaml.safe_load(Path(text).read_bytes() if Path(text).is_file() else text)
+        name = value.get("class_path") if isinstance(value, dict) else value
+        if isinstance(name, str) and re.fullmatch(r"[\w.]+(?<!\.yaml)", name):
+            return name
+    return None

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from cgpo_lightning.commands.parsing import one_line_errors
@@ -15,9 +14,8 @@ from cgpo_lightning.models.footprint import GIB
 from cgpo_lightning.planning.cards import find_card
 from cgpo_lightning.planning.plan import PlanOptions, make_plan
 from cgpo_lightning.planning.text import plan_text
+from cgpo_lightning.runs.fitting import Fit, longest_pair
 from cgpo_lightning.storage.atomic import check_output, write_json
-from cgpo_lightning.training.defaults import settle_defaults
-from cgpo_lightning.training.fitting import Fit
 from cgpo_lightning.training.strategy import CGPOStrategy
 
 
@@ -25,7 +23,7 @@ def run(verb: str, arguments: list[str]) -> None:
     tune_process()
     with one_line_errors(verb):
         command = PlanCommand(verb, arguments)
-    command.plan()
+    command.carry_out()
 
 
 class PlanCommand(Command):
@@ -41,25 +39,23 @@ class PlanCommand(Command):
         return torch.device("cpu") if self.card.is_cpu else None if config.gpu else torch.device("cuda")
 
     def instantiate_trainer(self, **_: Any) -> Any:
-        """It only holds the schedule, so that it can be made on a machine with none of the devices."""
-        names = ("max_epochs", "max_steps", "check_val_every_n_epoch")
-        return Trainer(accelerator="cpu", logger=False, **{name: self.config.trainer[name] for name in names})
+        """A plan needs none, and this machine may have none of the devices."""
 
     def plan(self) -> None:
-        module, data, output = self.model, self.datamodule, self.config.output
+        corpus, output, settings = self.datamodule.corpus, self.config.output, self.settings()
         if output:
-            inputs = *data.options.problem_sources, data.options.pairs, data.options.validation_problems
-            check_output(Path(output).expanduser(), (*inputs, data.options.samples), (".json",))
-        module.trainer = self.trainer
-        settle_defaults(self.trainer, module, data, rounds=True)
+            check_output(Path(output).expanduser(), settings.data.sources, (".json",))
         here = 1 if self.card.is_cpu or self.options.gpu else torch.cuda.device_count()
-        ranks, strategy = self.options.gpus or self.count_devices(here), self.config_init.trainer.strategy
+        ranks = self.options.gpus or self.count_devices(here)
+        strategy = self.config_init.trainer.strategy
         sharded = strategy == "fsdp" or isinstance(strategy, CGPOStrategy)
         free = self.card.gib * GIB / (ranks if self.card.is_cpu else 1)
-        fit = Fit.of(module, data, self.dtype.itemsize, free, ranks=ranks, sharded=sharded)
+        fit = Fit.of(corpus.source, settings.model, longest_pair(corpus), self.dtype.itemsize, free, ranks, sharded)
         if strategy == "auto" and not self.card.is_cpu:
             fit = fit.sharded_if_needed()
-        plan = make_plan(module, data, self.trainer, fit, self.card, self.options)
+        plan = make_plan(
+            corpus, settings, self.config.trainer.check_val_every_n_epoch or 1, fit, self.card, self.options
+        )
         print(plan_text(plan))
         if output:
             write_json(Path(output).expanduser(), plan)

@@ -19,7 +19,7 @@ from cgpo_lightning.callbacks.terminal import TrainingProgress
 from cgpo_lightning.callbacks.tracking import Tracking, WandbOptions
 from cgpo_lightning.commands.help import correct_help, short_help
 from cgpo_lightning.commands.launching import cluster_plugins, launched, quiet_unless_first
-from cgpo_lightning.commands.parsing import names_a_class, one_line_errors, parser_options, resolve_configs
+from cgpo_lightning.commands.parsing import named_class, one_line_errors, parser_options, resolve_configs
 from cgpo_lightning.commands.process import tune_process
 from cgpo_lightning.datamodule import CGPODataModule
 from cgpo_lightning.errors import CGPOError
@@ -30,8 +30,10 @@ from cgpo_lightning.models.source import fastest_dtype
 from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.problems.checker import checker_name
 from cgpo_lightning.progress import set_outline
+from cgpo_lightning.recipes.interface import RECIPE_OPTIONS
+from cgpo_lightning.runs.fitting import Fit, longest_pair, require_room_to_build
+from cgpo_lightning.settings import Settings, resolve
 from cgpo_lightning.storage.atomic import write_text
-from cgpo_lightning.training.fitting import Fit, require_room_to_build
 from cgpo_lightning.training.strategy import TIMEOUT, CGPOStrategy, compute_dtype
 
 _TRAINER_DEFAULTS = {
@@ -49,7 +51,7 @@ def run(verb: str, arguments: list[str]) -> None:
     tune_process()
     with one_line_errors(verb):
         command = Command(verb, arguments)
-    getattr(command, verb)()
+    command.carry_out()
 
 
 class Command(LightningCLI):
@@ -57,13 +59,17 @@ class Command(LightningCLI):
     datamodule: CGPODataModule
 
     def __init__(self, verb: str, arguments: list[str]) -> None:
-        self.verb, self.arguments = verb, resolve_configs(arguments)
+        self.verb = verb
+        arguments = resolve_configs(arguments)
+        classes = {section: name for section in ("model", "data") if (name := named_class(arguments, section))}
+        # Classes are named first, since the parser may drop the options that come before a change of class.
+        self.arguments = [*(f"--{section}={name}" for section, name in classes.items()), *arguments]
         self.tracking: Tracking | None = None
         super().__init__(
             CGPOModule,
             CGPODataModule,
-            subclass_mode_model=names_a_class(self.arguments, "model"),
-            subclass_mode_data=names_a_class(self.arguments, "data"),
+            subclass_mode_model="model" in classes,
+            subclass_mode_data="data" in classes,
             run=False,
             seed_everything_default=42,
             trainer_defaults=_TRAINER_DEFAULTS,
@@ -99,12 +105,16 @@ class Command(LightningCLI):
         if "--help" in arguments and arguments[arguments.index("--help") :][1:2] != ["all"]:
             print(short_help(parser, self.verb))
             raise SystemExit(0)
-        self.config = config = parser.parse_args(arguments)
+        self.config = config = parser.parse_args(self._less_print_config(arguments))
         device = self.choose_device()
         if config.trainer.precision is None:
             native = not device or fastest_dtype(device) == torch.bfloat16
             config.trainer.precision = "bf16-mixed" if native else "32-true"
         self.dtype = compute_dtype(config.trainer.precision)
+
+    def _less_print_config(self, arguments: list[str]) -> list[str]:
+        """The defaults are printed once they are resolved. With no model to resolve them for, the parser prints."""
+        return [word for word in arguments if word != "--print_config" or arguments == [word]]
 
     def choose_device(self) -> torch.device | None:
         """None stands for a card that is not at hand."""
@@ -114,16 +124,23 @@ class Command(LightningCLI):
             trainer.accelerator = device.type
         return device
 
-    @property
-    def resolved(self) -> dict[str, Any]:
-        """The whole config, which `fit --config` can run again."""
+    def settings(self) -> Settings:
+        corpus, limits = self.datamodule.corpus, self.config.trainer
+        if self.trainer:
+            return self.model.resolve(self.datamodule, self.trainer)
+        one_round = self.verb == "build"
+        return resolve(
+            corpus, self.model.hparams, max_epochs=limits.max_epochs, max_steps=limits.max_steps, one_round=one_round
+        )
+
+    def resolved(self, settings: Settings) -> dict[str, Any]:
+        """The whole config with every default filled in, which `fit --config` can run again."""
         config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         config["data"].get("init_args", config["data"]).pop("run_dir", None)
-        for section, settled in (("model", self.model.hparams), ("data", self.datamodule.hparams)):
-            options = config[section].get("init_args", config[section])
-            options |= {name: settled[name] for name, value in options.items() if value is None and name in settled}
-        if self.trainer and self.trainer.max_steps == -1:
-            config["trainer"]["max_epochs"] = self.datamodule.round.epochs or self.trainer.max_epochs
+        for option, value in settings.chosen.items():
+            section, _, name = option.partition(".")
+            if section != "data" or name not in RECIPE_OPTIONS or name in settings.recipe.reads:
+                config[section].get("init_args", config[section])[name] = value["class"] if name == "recipe" else value
         return {key: value for key, value in config.items() if key not in ("ckpt_path", "output", "samples_output")}
 
     def instantiate_trainer(self, **_: Any) -> Any:
@@ -138,7 +155,7 @@ class Command(LightningCLI):
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(TrainingProgress())
         if self.verb == "fit" and (config.wandb.project or os.environ.get("WANDB_SWEEP_ID")):
-            self.tracking = Tracking(self.config_init.wandb, lambda: self.resolved)
+            self.tracking = Tracking(self.config_init.wandb, lambda: self.resolved(self.datamodule.state.settings))
             callbacks.append(self.tracking)
         strategy = (
             CGPOStrategy() if settings["strategy"] == "fsdp" or self._needs_fsdp(callbacks) else settings["strategy"]
@@ -176,14 +193,24 @@ class Command(LightningCLI):
         ):
             return False
         free = torch.cuda.get_device_properties(0).total_memory - 2**30  # less a process's own context
-        fit = Fit.of(self.model, self.datamodule, self.dtype.itemsize, free, ranks=ranks, sharded=False)
+        corpus = self.datamodule.corpus
+        fit = Fit.of(corpus.source, self.model.options, longest_pair(corpus), self.dtype.itemsize, free, ranks, False)
         if (sharded := fit.sharded_if_needed().memory.sharded) and not int(os.environ.get("LOCAL_RANK", 0)):
             log.info("A whole copy of the model on each GPU would leave too little memory, so FSDP shards it.")
         return sharded
 
     def _write_config(self, trainer: Trainer, *_: Any) -> None:
         if trainer.is_global_zero and (self.verb == "fit" or not self.datamodule.run.config.exists()):
-            write_text(self.datamodule.run.config, yaml.safe_dump(self.resolved, sort_keys=False, allow_unicode=True))
+            write_text(self.datamodule.run.config, self.as_yaml(self.datamodule.state.settings))
+
+    def as_yaml(self, settings: Settings) -> str:
+        return yaml.safe_dump(self.resolved(settings), sort_keys=False, allow_unicode=True)
+
+    def carry_out(self) -> None:
+        if "--print_config" in self.arguments:
+            print(self.as_yaml(self.settings()), end="")
+        else:
+            getattr(self, self.verb)()
 
     def validate(self) -> None:
         path = pipeline.find_checkpoint(
@@ -195,13 +222,14 @@ class Command(LightningCLI):
 
     def build(self) -> None:
         config, hardware = self.config, self.config.trainer
-        devices = 1 if self.datamodule.options.spread else hardware.devices
+        devices = 1 if self.datamodule.corpus.options.spread else hardware.devices
         with launched(accelerator=hardware.accelerator, devices=devices, num_nodes=hardware.num_nodes) as ranks:
             log.info("%s", describe(ranks.device, self.dtype, ranks.size))
-            set_outline(self.datamodule.stages)
-            if ranks.device.type == "cuda" and not self.datamodule.options.spread:
+            settings = self.settings()
+            set_outline(settings.recipe.stages(settings.data))
+            if ranks.device.type == "cuda" and not self.datamodule.corpus.options.spread:
                 require_room_to_build(
-                    self.datamodule, self.dtype.itemsize, min(ranks.gather(free_memory(ranks.device)))
+                    self.datamodule.corpus, self.dtype.itemsize, min(ranks.gather(free_memory(ranks.device)))
                 )
             summary = self.datamodule.build(config.output, config.samples_output, dtype=self.dtype, ranks=ranks)
         log.info("%s\nWrote %s\nNext: cgpo report %s", summary, config.output, shlex.quote(config.output))
@@ -212,7 +240,7 @@ class Command(LightningCLI):
             return
         if self.tracking:
             self.tracking.finish(result.outcome)
-        options = self.datamodule.options
+        options = self.datamodule.corpus.options
         words = ["--model", str(result.run.model), "--benchmark", "TEST_FILE"]
         words += ["--checker", checker_name(options.checker)] if options.checker else []
         words += ["--output", "results.jsonl", "--max_new_tokens", str(options.max_new_tokens)]

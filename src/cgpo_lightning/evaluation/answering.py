@@ -1,6 +1,6 @@
 """A policy's responses to problems, as the rows of a results file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -40,7 +40,7 @@ class Answering:
 
     def __call__(
         self, responder: Responder, questions: Iterable[tuple[int, Question]]
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
+    ) -> Generator[tuple[int, dict[str, Any]]]:
         """Each question's index and row, as they finish.
 
         A prompt that fills the context gets an empty response, which counts as cut off and as wrong.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-lazy from huggingface_hub import hf_hub_download
+lazy import huggingface_hub
 lazy from huggingface_hub.errors import HTTPError
 
 from cgpo_lightning.errors import CGPOError, first_line, require
@@ -43,7 +43,9 @@ def _livecodebench(*parts: str) -> Iterator[Row]:
     """It is a script data set, which `datasets` refuses, so its files are read directly."""
     for part in parts:
         try:
-            path = hf_hub_download("livecodebench/code_generation_lite", f"test{part}.jsonl", repo_type="dataset")
+            path = huggingface_hub.hf_hub_download(
+                "livecodebench/code_generation_lite", f"test{part}.jsonl", repo_type="dataset"
+            )
         except (OSError, HTTPError) as error:
             raise CGPOError(
                 f"Cannot download LiveCodeBench ({first_line(error)}). Check the network and the disk, and run again."

@@ -25,11 +25,10 @@ lazy from cgpo_lightning.grading import require_judgeable
 lazy from cgpo_lightning.log import log
 lazy from cgpo_lightning.models.devices import default_device, describe
 lazy from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, fastest_dtype
-lazy from cgpo_lightning.pairs.build import ids_digest
 lazy from cgpo_lightning.sampling.client import check_url
 lazy from cgpo_lightning.sampling.remote import WeightlessResponder
 lazy from cgpo_lightning.sampling.responder import Responder
-lazy from cgpo_lightning.storage.shards import Stage
+lazy from cgpo_lightning.storage.shards import Stage, Workers, ids_digest
 
 
 @dataclass(kw_only=True)
@@ -106,8 +105,7 @@ class Evaluation(Task):
         stage.stream(
             lambda spans: self._answering(responder, ((i, questions[i]) for span in spans for i in span)),
             pa.Table.from_pylist,
-            rank=rank,
-            world_size=world_size,
+            Workers(rank, world_size),
         )
         responder.release()
         if rank == 0:

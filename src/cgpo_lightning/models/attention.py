@@ -1,13 +1,14 @@
 """The attention that transformers calls for a packed row, and the kernels behind it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-lazy from flash_attn import flash_attn_varlen_func
 
 from cgpo_lightning.models.blocked import blocked_attention
 
@@ -34,7 +35,7 @@ def usable_kernels(device: torch.device, dtype: torch.dtype) -> list[str]:
     if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return [BLOCKED]
     try:
-        _ = flash_attn_varlen_func
+        _ = import_module("flash_attn").flash_attn_varlen_func
     except Exception:  # it is missing, or is flash-attn 4, or was built for another torch
         return [TORCH_FLASH]
     return [FLASH_ATTN, TORCH_FLASH]
@@ -72,7 +73,7 @@ class FlashTree:
         arguments = (q, k.index_select(0, index), v.index_select(0, index), *bounds, self.longest, self.longest)
         left, right = (layer.window - 1, 0) if layer.window else (-1, -1)
         if self.kernel == FLASH_ATTN:
-            return flash_attn_varlen_func(
+            return sys.modules["flash_attn"].flash_attn_varlen_func(
                 *arguments, softmax_scale=layer.scale, causal=True, window_size=(left, right), softcap=layer.softcap
             )
         windows = {"window_size_left": left, "window_size_right": right}

@@ -37,7 +37,13 @@ class ModelInput:
     tail: int
     """On the plain path, the positions lie in this many last columns."""
     targets: Tensor | None = None  # (N,) the token that follows each position
-    owners: Tensor | None = None  # (N,) the sequence that each position belongs to
+    cells: Tensor | None = None  # (N,) each position's place in a flattened table of (B, longest branch)
+    longest: int = 0
+
+
+def summed(token_logprobs: Tensor) -> Tensor:
+    """In fp64, so that a branch's sum does not depend on the length of its neighbours."""
+    return token_logprobs.double().sum(1).float()
 
 
 class Backbone(nn.Module):
@@ -204,8 +210,9 @@ class LanguageModel(Backbone):
         """Pack to score each branch after its prefix. A branch's last token is only a target."""
         counts = [len(branch) for branch in branches]
         inputs = [np.concatenate([prefix, branch])[:-1] for prefix, branch in zip(prefixes, branches, strict=True)]
-        owners = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
-        return replace(self.pack(inputs, counts), targets=joined(branches), owners=owners)
+        longest = max(counts)
+        cells = joined([row * longest + np.arange(count) for row, count in enumerate(counts)])
+        return replace(self.pack(inputs, counts), targets=joined(branches), cells=cells, longest=longest)
 
     def states(self, inputs: ModelInput) -> Tensor:
         if self.on_tree:
@@ -220,13 +227,15 @@ class LanguageModel(Backbone):
         assert inputs.targets is not None
         return self.head.logprobs(self.states(inputs), self.to_device(inputs.targets))
 
-    def branch_logprobs(self, inputs: ModelInput) -> Tensor:  # -> (B,)
-        assert inputs.owners is not None
+    def token_logprobs(self, inputs: ModelInput) -> Tensor:  # -> (B, longest branch), with 0 past a branch's end
+        assert inputs.cells is not None
         with self.compute_weights(), torch.autocast(self.placement.device.type, enabled=False):
             logprobs = self(inputs)
-        # Summed in fp64, so that the order of a GPU's atomic additions does not show in the fp32 result.
-        totals = logprobs.new_zeros(len(inputs.packed.paths), dtype=torch.float64)
-        return totals.index_add(0, self.to_device(inputs.owners), logprobs.double()).float()
+        table = logprobs.new_zeros(len(inputs.packed.paths) * inputs.longest)
+        return table.index_copy(0, self.to_device(inputs.cells), logprobs).view(-1, inputs.longest)
+
+    def branch_logprobs(self, inputs: ModelInput) -> Tensor:  # -> (B,)
+        return summed(self.token_logprobs(inputs))
 
     def _probe_values(self, sequences: Sequence[Ids]) -> Tensor:
         with self.compute_weights():

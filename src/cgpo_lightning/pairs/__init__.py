@@ -1,1 +1,1 @@
-"""Preference pairs: building them in cached stages, reading ready-made ones, and pair files."""
+"""Pair files: their schema, their summary, and reading them for training."""

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cgpo_lightning.errors import CGPOError
+from cgpo_lightning.errors import require
 from cgpo_lightning.log import counted
 from cgpo_lightning.pairs.schema import DRAFT_SCHEMA, PAIR_SCHEMA, PARTS, conform
 from cgpo_lightning.storage.atomic import atomic
 from cgpo_lightning.storage.cache import FORMAT_VERSION
+from cgpo_lightning.storage.shards import Stage
 from cgpo_lightning.storage.tables import write_jsonl
 
-_ROWS = {"rollouts": "forks"}  # what a row of a stage is, where its name would mislead
+_ROWS = {"rollouts": "forks", "search": "problems"}  # what a row of a stage is, where its name would mislead
 _ROW_GROUP, _FEW_PAIRS = 1024, 16
 
 
@@ -43,6 +44,20 @@ class Summary:
     cut_off_rollouts: int = 0
     solved: dict[str, int] = field(default_factory=dict)
     """How many problems were solved always, sometimes and never, over all their graded responses."""
+    passes: int = 1
+    """How many times an epoch goes over these rows."""
+
+    def count_stage(self, stage: Stage, computed: int, usage: Counter[str]) -> None:
+        self.computed[stage.name] = self.computed.get(stage.name, 0) + computed
+        self.generated_tokens = (self.generated_tokens or 0) + usage["tokens"]
+        if stage.name in ("forks", "rollouts"):
+            self.rollouts, self.cut_off_rollouts = usage["sequences"], usage["cut_off"]
+        elif stage.name == "samples":
+            self.responses = stage.rows
+            self.cut_off = sum(table[0].to_pylist().count("length") for table in stage.tables(["finish"]))
+        elif stage.name == "search":
+            self.responses = (self.responses or 0) + usage["sequences"]
+            self.cut_off = (self.cut_off or 0) + usage["cut_off"]
 
     def count_solved(self, verdicts: Iterable[Sequence[float]]) -> None:
         kinds = Counter("always" if min(v) == 1 else "sometimes" if max(v) else "never" for v in verdicts)
@@ -99,13 +114,11 @@ class Summary:
 
 
 def draft_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
-    rows = iter(rows)
-    while batch := list(islice(rows, _ROW_GROUP)):
-        yield pa.Table.from_pylist(batch, DRAFT_SCHEMA)
+    return (pa.Table.from_pylist(list(batch), DRAFT_SCHEMA) for batch in batched(rows, _ROW_GROUP, strict=False))
 
 
 def kept_pairs(drafts: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Table]:
-    """The rows that are not dropped. Fills in the summary as they pass, and ends in an error if there are none."""
+    """The rows that are not dropped. The summary is filled in as they pass."""
     tokens, counts = Counter[str](), Counter[str]()
     for table in drafts:
         for cause, count in Counter(table["dropped"].drop_null().to_pylist()).items():
@@ -117,24 +130,15 @@ def kept_pairs(drafts: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Tabl
         counts.update({part: pc.count(table[f"{part}_ids"]).as_py() for part in PARTS})
         if len(table):
             yield table
-    require_pairs(summary.kept, summary)
-    summary.mean_lengths = {part: tokens[part] / counts[part] for part in PARTS if counts[part]}
-
-
-class NoPairs(CGPOError):
-    pass
+    summary.mean_lengths |= {part: tokens[part] / counts[part] for part in PARTS if counts[part]}
 
 
 def require_pairs(count: int, summary: Summary) -> None:
-    if not count:
-        raise NoPairs(
-            f"No pairs are left (dropped: {summary.causes}). "
-            + (
-                summary.advice
-                or "If the rewards were equal, use more problems or rollouts, or ones that the model sometimes solves; "
-                "if rows were over-long, shorten them or raise data.max_length."
-            ),
-        )
+    remedy = summary.advice or (
+        "If the rewards were equal, use more problems or rollouts, or ones that the model sometimes solves; "
+        "if rows were over-long, shorten them or raise data.max_length."
+    )
+    require(count, f"No pairs are left (dropped: {summary.causes}). {remedy}")
 
 
 def write_pairs(path: Path, tables: Iterable[pa.Table], summary: Summary, schema: pa.Schema = PAIR_SCHEMA) -> None:
@@ -151,5 +155,5 @@ def write_pairs(path: Path, tables: Iterable[pa.Table], summary: Summary, schema
         )
 
 
-def read_summary(file: pq.ParquetFile) -> Summary:
-    return Summary(**json.loads(file.metadata.metadata[b"cgpo"])["summary"])
+def read_summary(path: Path) -> Summary:
+    return Summary(**json.loads(pq.read_metadata(path).metadata[b"cgpo"])["summary"])

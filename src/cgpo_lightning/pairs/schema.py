@@ -36,6 +36,8 @@ PAIR_SCHEMA = pa.schema(
         "branch_ids": pa.list_(IDS),
         "branch_texts": TEXTS,
         "branch_labels": pa.list_(pa.bool_()),
+        "branch_weights": FLOATS,
+        "branch_scores": FLOATS,
     }
 )
 DRAFT_SCHEMA = PAIR_SCHEMA.append(pa.field("dropped", pa.string()))

@@ -4,9 +4,10 @@ import hashlib
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,7 @@ from cgpo_lightning.pairs.schema import FLOATS, PAIR_SCHEMA, PARTS, SIDES, confo
 from cgpo_lightning.storage.cache import derive_seed
 
 _TRAINED_ON = ["problem_id", *(f"{part}_ids" for part in PARTS), "branch_ids", "branch_labels"]
+_NUMBERS = ["branch_weights", "branch_scores"]
 _REFERENCE = [f"reference_{side}" for side in SIDES]
 
 
@@ -31,18 +33,28 @@ class Example:
     labels: np.ndarray
     """True for each chosen branch, and False for each rejected one."""
     reference: np.ndarray | None
-    """The reference's log-probability of each branch, once it is known."""
+    """The reference's log-probability of each branch, once it is known. It is NaN if the loss does not read it."""
+    weights: np.ndarray | None = None
+    scores: np.ndarray | None = None
 
 
 class PairStore:
-    def __init__(self, path: Path, validation_fraction: float, seed: int) -> None:
+    def __init__(self, path: Path, validation_fraction: float, seed: int, problem_ids: Iterable[str] = ()) -> None:
+        """The split is made over `problem_ids`, so that all rounds agree on it, or else over the file's problems."""
         self.path = path
         self.scorer: object = None
         """What gave the reference scores, where that is known."""
         self._ids = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._ids.close)
-        lengths, labels, counts, problems, content = [], [], [], [], hashlib.sha256()
-        for table in self._tables(_TRAINED_ON):
+        lengths, labels, counts, problems = [], [], [], []
+        content = hashlib.sha256()
+        start = 0
+        self._numbers: dict[int, list[Any]] = {}
+        """The weights and the scores of each row that has either."""
+        for table in self._tables(_TRAINED_ON + _NUMBERS):
+            numbers = zip(*(table[name].to_pylist() for name in _NUMBERS), strict=True)
+            self._numbers |= {n: [*row] for n, row in enumerate(numbers, start) if any(row)}
+            start += len(table)
             sequences, its_labels, its_counts = _sequences(table)
             self._ids.write(flat := sequences.flatten().to_numpy().tobytes())
             content.update(flat)
@@ -61,20 +73,24 @@ class PairStore:
             self._offsets.tobytes() + (b"" if self.only_pairs else self._firsts.tobytes() + self._labels.tobytes())
         )
         chosen = np.add.reduceat(self._labels, self._firsts[:-1], dtype=int)
-        self.all_compared = bool(((chosen > 0) & (chosen < self.branch_counts)).all())
-        """Whether every prefix has both a chosen and a rejected branch."""
+        self.compared = (chosen > 0) & (chosen < self.branch_counts)
+        """For each prefix, whether it has both a chosen and a rejected branch."""
+        content.update(repr(self._numbers).encode() if self._numbers else b"")
         self.digest = content.hexdigest()[:32]
+        self.summary = read_summary(path)
         with pq.ParquetFile(path, pre_buffer=False) as file:
-            self.summary, self.reference = read_summary(file), self._read_reference(file)
+            self.reference = self._read_reference(file)
             """`reference` holds the reference's fp32 log-probabilities: a row for each example, padded with zeros."""
         distinct, self.problems = np.unique(np.concatenate(problems), return_inverse=True)
         """Each example's problem, numbered in a seeded random order."""
-        held = max(1, round(validation_fraction * len(distinct))) if validation_fraction else 0
+        everyone = sorted({derive_seed(seed, "split", key) for key in problem_ids}) or distinct
+        count = max(1, round(validation_fraction * len(everyone))) if validation_fraction else 0
         require(
-            held < len(distinct),
-            f"data.validation_fraction={validation_fraction} holds out all {len(distinct)} problems. Lower it.",
+            count < len(everyone),
+            f"data.validation_fraction={validation_fraction} holds out all {len(everyone)} problems. Lower it.",
         )
-        self.train, self.validation = np.flatnonzero(self.problems >= held), np.flatnonzero(self.problems < held)
+        held = distinct[self.problems] < everyone[count]
+        self.train, self.validation = np.flatnonzero(~held), np.flatnonzero(held)
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -85,7 +101,8 @@ class PairStore:
         ids = np.frombuffer(os.pread(self._ids.fileno(), 4 * (end - start), 4 * start), dtype=np.int32)
         prefix, *branches = np.split(ids, [cut - start for cut in cuts])
         reference = None if self.reference is None else self.reference[index, : len(branches)]
-        return Example(prefix, branches, self._labels[first + 1 : last], reference)
+        numbers = (None if values is None else np.float32(values) for values in self._numbers.get(index, ()))
+        return Example(prefix, branches, self._labels[first + 1 : last], reference, *numbers)
 
     def save(self, path: Path) -> None:
         """Write the file to `path`, with the split and the reference's scores."""

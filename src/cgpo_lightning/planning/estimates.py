@@ -1,4 +1,4 @@
-"""What a plan rests on: the lengths of the text, and the device's speed. Both are assumed unless it probes."""
+"""The device's speed, which a plan assumes unless it probes."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,37 +8,6 @@ from cgpo_lightning.planning.cards import Card
 
 MATRIX_SHARE, MEMORY_SHARE = 0.55, 0.7
 """Of a card's peak rates, what a job is assumed to reach."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lengths:
-    """In tokens, and means unless they are named otherwise."""
-
-    prompt: float
-    template: float
-    """The start that all prompts share, and that is computed once."""
-    response: float
-    longest_response: float
-    fork: float = 0.5
-    """How far into a response it is forked."""
-    solved: float = 0.5
-    """The share of samples that are right."""
-    cut_off: float = 0.0
-
-    @property
-    def rescued(self) -> float:
-        """The share of unsolved problems that forks solve. This rule fits SmolLM2-135M on arithmetic."""
-        return 0.55 * self.solved
-
-    @classmethod
-    def assumed(cls, prompt: float, template: float, limit: int) -> Self:
-        """A limit above 4,096 is taken to mean a reasoning model."""
-        response = limit / 4 if limit > 4096 else min(0.7 * limit, 200)
-        return cls(prompt=prompt, template=template, response=response, longest_response=limit)
-
-    @property
-    def branch(self) -> float:
-        return min(55, self.response * (1 - self.fork))
 
 
 @dataclass(frozen=True, kw_only=True)

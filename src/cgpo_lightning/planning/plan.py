@@ -16,16 +16,19 @@ from cgpo_lightning.models.devices import default_device
 from cgpo_lightning.models.footprint import GIB, MOST_SLOTS, usable
 from cgpo_lightning.models.source import Placement
 from cgpo_lightning.models.tree import Ids, common_length
-from cgpo_lightning.pairs.build import Build
-from cgpo_lightning.pairs.files import Summary
-from cgpo_lightning.pairs.prompts import Prompt
-from cgpo_lightning.pairs.ready_made import ready_made_drafts
+from cgpo_lightning.pairs.files import Summary, require_pairs
 from cgpo_lightning.pairs.schema import labelled_branches
 from cgpo_lightning.planning import probing
 from cgpo_lightning.planning.cards import Card
-from cgpo_lightning.planning.estimates import MATRIX_SHARE, MEMORY_SHARE, Lengths, Speed
+from cgpo_lightning.planning.estimates import MATRIX_SHARE, MEMORY_SHARE, Speed
 from cgpo_lightning.planning.stages import Job
-from cgpo_lightning.training.fitting import Fit, require_room_to_build
+from cgpo_lightning.recipes.corpus import Corpus
+from cgpo_lightning.recipes.prompts import read_prompts
+from cgpo_lightning.recipes.ready_made import read_pairs
+from cgpo_lightning.recipes.tools import Tools
+from cgpo_lightning.recipes.work import Lengths
+from cgpo_lightning.runs.fitting import Fit, require_room_to_build
+from cgpo_lightning.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,30 +48,35 @@ class PlanOptions:
         require(self.probe >= 0, f"--probe={self.probe} must be 0 or more.")
 
 
-def make_plan(module: Any, data: Any, trainer: Any, fit: Fit, card: Card, options: PlanOptions) -> dict[str, Any]:
-    """The plan as plain values. `trainer` gives only the numbers of epochs, steps and validations."""
+def make_plan(
+    corpus: Corpus, settings: Settings, epochs_between_validations: int, fit: Fit, card: Card, options: PlanOptions
+) -> dict[str, Any]:
+    """The plan as plain values."""
     memory, dtype = fit.memory, torch.bfloat16 if fit.memory.itemsize == 2 else torch.float32
-    count, lengths, longest = _read(data, Placement(torch.device("cpu"), dtype))
+    count, lengths, longest = _read(corpus, settings, Placement(torch.device("cpu"), dtype))
     fit = replace(fit, longest=longest or fit.longest)
     notes = {"measured": [f"prompts of {lengths.prompt:,.0f} tokens"], "assumed": []}
     speed = Speed.assumed(card, memory.shape, memory.counts, memory.itemsize, lengths.prompt + lengths.response / 2)
     if options.probe:
-        lengths, speed = _probe(module, data, fit, card, options, lengths, dtype)
-    _explain(notes, data.options, lengths, options)
+        lengths, speed = _probe(corpus, settings, fit, card, options, lengths, dtype)
+    _explain(notes, settings, lengths, options)
     job = Job(
-        options=data.options,
+        options=settings.data,
+        recipe=settings.recipe,
         fit=fit,
         card=card,
         lengths=lengths,
         speed=speed,
         samples=count,
-        validation_problems=len(data.validation_problems),
-        epochs=trainer.max_epochs if (trainer.max_epochs or 0) > 0 else _epochs_of(trainer.max_steps, count, data),
-        max_steps=trainer.max_steps,
-        epochs_between_validations=trainer.check_val_every_n_epoch or 1,
+        validation_problems=len(corpus.validation_problems),
+        epochs=max(
+            1, settings.epochs if settings.epochs > 0 else settings.max_steps * settings.data.pairs_per_step / count
+        ),
+        max_steps=settings.max_steps,
+        epochs_between_validations=epochs_between_validations,
     )
     try:
-        require_room_to_build(data, memory.itemsize, fit.free)
+        require_room_to_build(corpus, memory.itemsize, fit.free)
         remedy = None if fit.fits else fit.remedy
     except CGPOError as error:
         remedy = str(error)
@@ -81,9 +89,9 @@ def make_plan(module: Any, data: Any, trainer: Any, fit: Fit, card: Card, option
     return modes["as configured"] | {
         "fits": not remedy,
         "remedy": remedy,
-        "probe": _findings(data.options, lengths, min(options.probe, len(data.problems))) if options.probe else None,
+        "probe": _findings(settings, lengths, min(options.probe, len(corpus.problems))) if options.probe else None,
         "cheapest_mode": min(whole or fitting, key=lambda name: round(modes[name]["hours"], 2), default=None),
-        "policy": module.source.name,
+        "policy": corpus.source.name,
         "billion_weights": memory.counts.total / 1e9,
         "device": card.name,
         "devices": memory.ranks,
@@ -109,24 +117,19 @@ def _summary(job: Job, price: float | None) -> dict[str, Any]:
     }
 
 
-def _epochs_of(steps: int, count: int, data: Any) -> float:
-    require(steps > 0, "The schedule needs an end: set trainer.max_epochs or trainer.max_steps above 0.")
-    return max(1, steps * data.options.pairs_per_step / count)
-
-
-def _read(data: Any, placement: Placement) -> tuple[int, Lengths, int | None]:
+def _read(corpus: Corpus, settings: Settings, placement: Placement) -> tuple[int, Lengths, int | None]:
     """The number of samples or pairs, what their text says of the lengths, and the longest pair if that is known."""
-    options, responder = data.options, data.responder(placement)
-    build = Build(options, responder, data.seed, data.problems)
+    options, responder = settings.data, corpus.responder(placement)
+    tools = Tools(corpus, options, responder)
     if options.pairs:  # a pair is planned as a prompt, and a response that is forked at its start
-        build.options = replace(options, branches="step", fork_rule=None) if options.branches == "recut" else options
-        rows = (row for table in ready_made_drafts(build) for row in table.to_pylist() if not row["dropped"])
+        rows = (row for row in read_pairs(tools) if "dropped" not in row)
         sizes = np.array([(len(row["prefix_ids"]), sum(len(ids) for ids, _ in labelled_branches(row))) for row in rows])
         require(len(sizes), f"{options.pairs} has no pair that can be trained on.")
         prefix, branches = sizes.mean(0)
         lengths = Lengths(prompt=prefix, template=0, response=branches / 2, longest_response=sizes[:, 1].max(), fork=0)
         return len(sizes), lengths, int(sizes.sum(1).max())
-    prompts: list[Prompt] = build.prompts
+    prompts = read_prompts(tools, None)
+    require_pairs(len(prompts), tools.summary)
     prompt, template = float(np.mean([len(p.ids) for p in prompts])), _template([p.ids for p in prompts[:256]])
     lengths = Lengths.assumed(prompt, template, max(1, responder.response_limit(int(prompt), options.max_new_tokens)))
     if given := [len(p.response_ids) for p in prompts if p.response_ids is not None]:
@@ -140,22 +143,22 @@ def _template(prompts: Sequence[Ids]) -> int:
 
 
 def _probe(
-    module: Any, data: Any, fit: Fit, card: Card, options: PlanOptions, lengths: Lengths, dtype: torch.dtype
+    corpus: Corpus, settings: Settings, fit: Fit, card: Card, options: PlanOptions, lengths: Lengths, dtype: torch.dtype
 ) -> tuple[Lengths, Speed]:
-    require(data.problems, "--probe samples problems, so it needs data.problems and no data.pairs.")
-    problems = random.Random(0).sample(data.problems, min(options.probe, len(data.problems)))
-    if probing.grades(data.options):
+    require(corpus.problems, "--probe samples problems, so it needs data.problems and no data.pairs.")
+    problems = random.Random(0).sample(corpus.problems, min(options.probe, len(corpus.problems)))
+    if settings.recipe.grades(settings.data):
         require_gradable(problems, "the solve rate")
     memory, placement = fit.memory, Placement(torch.device("cpu") if card.is_cpu else default_device(), dtype)
-    responder = data.responder(placement)
-    responder.quantization = data.options.quantization
-    lengths, samples = probing.measure_lengths(responder, problems, data.options, lengths)
+    responder = corpus.responder(placement)
+    responder.quantization = settings.data.quantization
+    lengths, samples = probing.measure_lengths(responder, problems, settings, lengths)
     speed = Speed.assumed(card, memory.shape, memory.counts, memory.itemsize, lengths.prompt + lengths.response / 2)
     if _measures_speed(options):
         speed = probing.measure_decoding(responder, samples, MOST_SLOTS[placement.device.type] // 4, speed)
         responder.release()
         if replace(fit, memory=replace(memory, ranks=1, sharded=False)).fits:
-            speed = probing.measure_training(module, placement, samples, speed)
+            speed = probing.measure_training(corpus.source, settings.model, placement, samples, speed)
     return lengths, speed
 
 
@@ -164,23 +167,23 @@ def _measures_speed(options: PlanOptions) -> bool:
     return bool(options.probe) and options.gpu in (None, "cpu")
 
 
-def _findings(data: Any, lengths: Lengths, count: int) -> str:
+def _findings(settings: Settings, lengths: Lengths, count: int) -> str:
     """With the advice that the run itself would give."""
+    grades = settings.recipe.grades(settings.data)
     right, cut_off = round(lengths.solved * count), round(lengths.cut_off * count)
     solved = {"always": 0, "never": count - right, "sometimes": right} if right < count else {"always": right}
-    summary = Summary(kept=sys.maxsize, responses=count, cut_off=cut_off, solved=solved if probing.grades(data) else {})
-    graded = f"{right:,} were right and " if probing.grades(data) else ""
+    summary = Summary(kept=sys.maxsize, responses=count, cut_off=cut_off, solved=solved if grades else {})
+    graded = f"{right:,} were right and " if grades else ""
     return f"Of {count:,} sampled responses, {graded}{cut_off:,} were cut off. {summary.advice}".strip()
 
 
-def _explain(notes: dict[str, list[str]], data: Any, lengths: Lengths, options: PlanOptions) -> None:
+def _explain(notes: dict[str, list[str]], settings: Settings, lengths: Lengths, options: PlanOptions) -> None:
+    data = settings.data
     given = data.pairs or data.samples
     found = notes["measured" if options.probe or given else "assumed"]
     found.append(f"{'branches' if data.pairs else 'responses'} of {lengths.response:,.0f} tokens")
-    if probing.grades(data) and not data.pairs:
+    if settings.recipe.grades(data):
         notes["measured" if options.probe else "assumed"].append(f"{lengths.solved:.0%} of samples right")
-    if data.verified and data.candidates:
-        notes["assumed"].append(f"forking solves {lengths.rescued:.0%} of the problems whose samples are wrong")
     if _measures_speed(options):
         notes["measured"].append("the speed of one device")
     else:

@@ -3,22 +3,24 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from cgpo_lightning import method
 from cgpo_lightning.grading import Grader
-from cgpo_lightning.models.source import Placement
+from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.pairs.store import Example
-from cgpo_lightning.planning.estimates import Lengths, Speed
+from cgpo_lightning.planning.estimates import Speed
 from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.recipes.work import Lengths
 from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.sampling.responder import Responder
+from cgpo_lightning.settings import Settings
 from cgpo_lightning.training.gradients import as_one_loss
 from cgpo_lightning.training.model import TrainableModel
 from cgpo_lightning.training.optimizers import make_optimizer
+from cgpo_lightning.training.options import ModelOptions
 from cgpo_lightning.training.ranks import Ranks
 from cgpo_lightning.training.scoring import run_step
 from cgpo_lightning.training.steps import Step
@@ -29,9 +31,10 @@ _STEPS = 8
 
 
 def measure_lengths(
-    responder: Responder, problems: Sequence[Problem], options: Any, assumed: Lengths
+    responder: Responder, problems: Sequence[Problem], settings: Settings, assumed: Lengths
 ) -> tuple[Lengths, list[Sample]]:
     """The solve rate is measured only if the recipe grades."""
+    options = settings.data
     asked = [
         (problem, Request(ids, limit, seed))
         for seed, (problem, ids) in enumerate(zip(problems, responder.prompt_ids(problems), strict=True))
@@ -47,17 +50,13 @@ def measure_lengths(
         assumed, response=float(np.mean(sizes)), longest_response=max(sizes), fork=sum(forks) / sum(sizes)
     )
     lengths = replace(lengths, cut_off=float(np.mean([completion.finish == "length" for completion in completions])))
-    if grades(options):
+    if settings.recipe.grades(options):
         texts = [
             responder.response_text(*s) * (c.finish != "length") for s, c in zip(samples, completions, strict=True)
         ]
         with Grader() as grader:
             lengths = replace(lengths, solved=float(np.mean(grader.grade(texts, [p.gold for p, _ in asked]))))
     return lengths, samples
-
-
-def grades(options: Any) -> bool:
-    return options.verified or type(options.reward).__name__ == "RolloutReward"
 
 
 def measure_decoding(responder: Responder, samples: Sequence[Sample], rows: int, assumed: Speed) -> Speed:
@@ -82,10 +81,12 @@ def measure_decoding(responder: Responder, samples: Sequence[Sample], rows: int,
     )
 
 
-def measure_training(module: Any, placement: Placement, samples: Sequence[Sample], assumed: Speed) -> Speed:
+def measure_training(
+    source: ModelSource, options: ModelOptions, placement: Placement, samples: Sequence[Sample], assumed: Speed
+) -> Speed:
     """Time the likelihood of some samples, and an optimizer step. The plan adds the cost of LoRA or recomputing."""
-    options = replace(module.options, activation_checkpointing=False)
-    model = TrainableModel(module.source, options, placement, Ranks(placement.device))
+    options = replace(options, activation_checkpointing=False)
+    model = TrainableModel(source, options, placement, Ranks(placement.device))
     optimizer, tokens = make_optimizer(model.parameters(), options), []
     examples = [Example(prompt, [np.array(ids)], np.array([True]), np.zeros(1, np.float32)) for prompt, ids in samples]
     step = Step(torch.arange(len(examples[:8])), examples[:8])

@@ -1,16 +1,16 @@
 """The tokens, memory and time of each stage of a job."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from cgpo_lightning.models.footprint import MOST_SLOTS, PAGE_SIZE, Shape, WeightCounts, usable
 from cgpo_lightning.planning.cards import Card
-from cgpo_lightning.planning.estimates import Lengths, Speed
-from cgpo_lightning.rewards import RolloutReward
+from cgpo_lightning.planning.estimates import Speed
+from cgpo_lightning.recipes import Recipe
+from cgpo_lightning.recipes.options import DataOptions
+from cgpo_lightning.recipes.work import Decode, Lengths, Score, Train, Work
 from cgpo_lightning.rewards.model import ModelReward
-from cgpo_lightning.training.fitting import Fit
+from cgpo_lightning.runs.fitting import Fit
 
 _START_SECONDS = 8
 _LIBRARY_BYTES = 2**30  # in the host's memory
@@ -29,8 +29,8 @@ class Cost:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    options: Any
-    """The `data` section."""
+    options: DataOptions
+    recipe: Recipe
     fit: Fit
     card: Card
     lengths: Lengths
@@ -44,20 +44,20 @@ class Job:
 
     def costs(self) -> list[Cost]:
         rounds, memory = self.options.rounds, self.fit.memory
-        each_round = [*self._building(), *self._training()]
+        each_round = map(self._cost, self.recipe.work(self.options, self.lengths, self._count))
         costs = [replace(cost, tokens=cost.tokens * rounds, seconds=cost.seconds * rounds) for cost in each_round]
         if self.validation_problems:  # before training, at each validation, and of the export
             times = 2 + max(1, int(rounds * self.epochs / self.epochs_between_validations))
-            one = self._decode("accuracy", self.validation_problems, self.lengths.response, self._own_prompt)
+            one = self._decode("accuracy", self.validation_problems, self.lengths.response, self.lengths.own_prompt)
             held = memory.static - memory.trained * 4 / (memory.ranks if memory.sharded else 1)  # less the gradients
             size = min(usable(self.fit.free), one.bytes + held)
             costs.append(replace(one, tokens=one.tokens * times, seconds=one.seconds * times, bytes=size))
         costs = [replace(cost, bytes=cost.bytes + _LIBRARY_BYTES * self.card.is_cpu) for cost in costs]
-        passes = 3 + rounds * (1 + self.epochs)  # each round's weights are written and read, and each epoch saves
+        passes = 4 + rounds * self.epochs  # three loads, the export, and a checkpoint after each epoch
         return [*costs, Cost("loading and saving", 0, 0, _START_SECONDS + self.speed.load * passes)]
 
     def disk(self) -> float:
-        """The model's files, three checkpoints while the newest is written, the best step twice, and two exports."""
+        """The model's files, three checkpoints while the newest is written, the best step twice, and the export."""
         memory = self.fit.memory
         weights, stored = memory.counts.bytes(memory.itemsize, None), 2 if memory.options.stochastic else 4
         checkpoints = memory.trained * (
@@ -66,56 +66,35 @@ class Job:
         reward = self.options.reward
         reward_files = WeightCounts.of(reward.source).bytes(2, None) if isinstance(reward, ModelReward) else 0
         text = 40 * self.samples * (self.lengths.prompt + 2 * self.lengths.response)
-        return (2 + (self.options.rounds > 1)) * weights + reward_files + checkpoints + text
+        return 2 * weights + reward_files + checkpoints + text
 
     @property
     def _count(self) -> float:
         return self.samples / self.options.rounds
 
-    @property
-    def _own_prompt(self) -> float:
-        return self.lengths.prompt - self.lengths.template
+    def _cost(self, work: Work) -> Cost:
+        memory = self.fit.memory
+        match work:
+            case Decode():
+                return self._decode(work.stage, work.sequences, work.length, work.prefill)
+            case Train():
+                return self._training(work.examples, work.tokens)
+            case Score(reward=ModelReward() as reward):
+                counts, shape = WeightCounts.of(reward.source), Shape.of(reward.source.config)
+                speed = Speed.assumed(self.card, shape, counts, memory.itemsize, self.lengths.before_fork)
+                seconds = work.tokens * speed.forward / memory.ranks + speed.load + self.speed.load
+                return Cost(work.stage, work.tokens, counts.bytes(memory.itemsize, reward.quantization), seconds)
+        size = memory.weights if work.stage == "reference" else self._policy_bytes
+        return Cost(work.stage, work.tokens, size, work.tokens * self.speed.forward / memory.ranks)
 
-    def _building(self) -> Iterator[Cost]:
-        options, lengths, count = self.options, self.lengths, self._count
-        if options.pairs:
-            return
-        prefix, rest = self._own_prompt + lengths.fork * lengths.response, (1 - lengths.fork) * lengths.response
-        if options.samples:
-            tokens = count * (self._own_prompt + lengths.response)
-            yield Cost("confidences", tokens, self._policy_bytes, tokens * self.speed.forward / self.fit.memory.ranks)
-        else:
-            prefill = self._own_prompt / math.ceil(options.samples_per_problem / options.rounds)
-            yield self._decode("samples", count, lengths.response, prefill)
-        if options.verified:
-            if tries := options.candidates:
-                yield self._decode("rollouts", count * (1 - lengths.solved) * tries, rest, prefix / tries)
-            return
-        if isinstance(reward := options.reward, RolloutReward):
-            tries = options.candidates * reward.rollouts
-            yield self._decode("rollouts", count * tries, rest, prefix / tries)
-        elif isinstance(reward, ModelReward):
-            counts, itemsize = WeightCounts.of(reward.source), self.fit.memory.itemsize
-            speed = Speed.assumed(self.card, Shape.of(reward.source.config), counts, itemsize, prefix)
-            tokens = count * (prefix + 2 * options.candidates)
-            seconds = tokens * speed.forward / self.fit.memory.ranks + speed.load + self.speed.load
-            yield Cost("reward", tokens, counts.bytes(itemsize, reward.quantization), seconds)
-        yield self._decode("branches", 2 * count, rest if options.branches == "full" else lengths.branch, prefix / 2)
-
-    def _training(self) -> Iterator[Cost]:
-        options, lengths, memory, count = self.options, self.lengths, self.fit.memory, self._count
-        if options.verified:
-            rescued = count * (1 - lengths.solved) * lengths.rescued * bool(options.candidates)
-            trees = count * lengths.solved + rescued
-            pairs, prefix = rescued / 2, self._own_prompt + lengths.fork * lengths.response
-            examples, tokens = trees + pairs, trees * (self._own_prompt + lengths.response) + pairs * (prefix + 16)
-        else:
-            branch = (1 - lengths.fork) * lengths.response if options.branches == "full" else lengths.branch
-            examples, tokens = count, count * (self._own_prompt + lengths.fork * lengths.response + 2 * branch)
-        yield Cost("reference", tokens, memory.weights, tokens * self.speed.forward / memory.ranks)
-
+    def _training(self, examples: float, tokens: float) -> Cost:
+        options, memory = self.options, self.fit.memory
         per_epoch = max(1, math.ceil(examples / options.pairs_per_step))
-        steps = min(per_epoch * self.epochs, self.max_steps) if self.max_steps > 0 else per_epoch * self.epochs
+        steps = (
+            min(per_epoch * self.epochs, self.max_steps / options.rounds)
+            if self.max_steps > 0
+            else per_epoch * self.epochs
+        )
         room, share = memory.room(self.fit.free), math.ceil(tokens / per_epoch / memory.ranks)
         fitting = 1024 if self.card.is_cpu else memory.token_budget(room, by_problem=options.group_by_problem)
         size = max(min(memory.options.token_budget or fitting, share), math.ceil(tokens / max(1, examples)))
@@ -127,7 +106,7 @@ class Job:
         work = (2 / 3 if memory.options.lora_rank else 1) + recomputed[0] / 3
         updates = self.speed.update * memory.trained / memory.counts.total / (memory.ranks if memory.sharded else 1)
         seconds = steps * (share * self.speed.train * work + updates)
-        yield Cost("training", steps * tokens / per_epoch, max(peaks), seconds)
+        return Cost("training", steps * tokens / per_epoch, max(peaks), seconds)
 
     @property
     def _policy_bytes(self) -> float:

@@ -57,10 +57,11 @@ def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
     rounds = list(map(read_summary, files))
     summary = dict(rounds[0])
     for later in rounds[1:]:
-        summary |= {name: summary[name] + later[name] for name in ("responses", "cut_off")}
+        summary |= {name: (summary[name] or 0) + (later[name] or 0) for name in ("responses", "cut_off")}
         summary["dropped"] = dict(Counter(summary["dropped"]) + Counter(later["dropped"]))
     stats, sample = PairStatistics(), Sample()
-    for batch in (batch for file in files for batch in read_batches(file, stats.pairs)):
+    filled = [file for file, counts in zip(files, rounds, strict=True) if counts.get("kept") != 0]
+    for batch in (batch for file in filled for batch in read_batches(file, stats.pairs)):
         stats.add(batch)
         sample.add(batch)
         if errors:

@@ -54,9 +54,7 @@ class Reward(ABC):
 
     def description(self) -> dict[str, Any]:
         """The class and its plain arguments, for loggers and for finding the run to resume."""
-        names = inspect.signature(type(self)).parameters
-        plain = {name: value for name in names if isinstance(value := getattr(self, name, None), int | float | str)}
-        return {"class": type(self).__name__} | plain
+        return describe_instance(self)
 
     def identity(self, cache: Path) -> Any:
         """All that the scores depend on. By default that is the attributes and the code, with the helpers it calls."""
@@ -77,6 +75,12 @@ class Reward(ABC):
             for n in sorted(names)
             if not isinstance(getattr(type(self), n, None), cached_property)
         }
+
+
+def describe_instance(instance: object) -> dict[str, Any]:
+    names = inspect.signature(type(instance)).parameters
+    plain = {name: value for name in names if isinstance(value := getattr(instance, name, None), int | float | str)}
+    return {"class": type(instance).__name__} | plain
 
 
 def is_built_in(definition: Any) -> bool:

@@ -1,6 +1,6 @@
 """The default sampler: a decode loop over the Hugging Face model, with a paged cache that sequences share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,7 +11,7 @@ from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.cpu.prepack import prepacked
 from cgpo_lightning.models.footprint import MOST_SLOTS, PAGE_SIZE
 from cgpo_lightning.sampling.bag_cache import BagCache
-from cgpo_lightning.sampling.draw import attach_top_tokens
+from cgpo_lightning.sampling.draw import as_alternatives, attach_top_tokens
 from cgpo_lightning.sampling.flash_cache import FlashCache
 from cgpo_lightning.sampling.hardware import cache_tokens
 from cgpo_lightning.sampling.interface import (
@@ -20,7 +20,7 @@ from cgpo_lightning.sampling.interface import (
     Completion,
     Decoding,
     Key,
-    Request,
+    Requests,
     Sampler,
     complete,
 )
@@ -55,8 +55,8 @@ class DecodeLoop(Sampler):
         self.cache = (BagCache if model.kernel == BLOCKED else FlashCache)(page_size, self.table.capacity)
         self.stepper = Stepper(model, self.cache, graphs=graphs)
 
-    def stream(self, requests: Iterable[tuple[Key, Request]], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
-        if decoding.top_tokens:  # these responses will be forked, and their continuations can start from their pages
+    def stream(self, requests: Requests[Key], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
+        if decoding.top_tokens or decoding.alternatives:  # forks of these responses can start from their pages
             self.table.keep = self.table.capacity // 8
         scheduler = Scheduler(self.table, requests, self.slots, self.steps_per_check)
         try:
@@ -89,19 +89,22 @@ class DecodeLoop(Sampler):
         """Take some steps with every running row, and return those that have ended."""
         rows = list(scheduler.running)
         steps = min(self.steps_per_check, max(row.tokens_left for row in rows))
-        tokens, confidences, states = self.stepper.run(rows, steps, decoding)
+        *drawn, states = self.stepper.run(rows, steps, decoding)
+        tokens, confidences, others = (values.tolist() for values in drawn)
         ended, lowest = [], {}
         for index, row in enumerate(rows):
             for step, (token, confidence) in enumerate(zip(tokens[index], confidences[index], strict=True)):
                 row.ids.append(token)
                 row.confidences.append(confidence)
+                if decoding.alternatives:
+                    row.alternatives.append(as_alternatives(others[index][step]))
                 if confidence < row.lowest:
                     row.lowest, lowest[row] = confidence, index * steps + step
                 if _has_ended(row, decoding):
                     ended.append(row)
                     scheduler.leave(row)
                     break
-        completions = [complete(row.ids, row.confidences, decoding) for row in ended]
+        completions = [complete(row.ids, row.confidences, decoding, row.alternatives) for row in ended]
         if decoding.top_tokens:
             self._attach_top_tokens(states, lowest, dict(zip(ended, completions, strict=True)), decoding)
         return [(row.key, completion) for row, completion in zip(ended, completions, strict=True)]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cgpo_lightning.sampling.interface import Completion, Decoding
+from cgpo_lightning.sampling.interface import Alternatives, Completion, Decoding
 
 
 def softmax(logits: Tensor, temperature: float) -> Tensor:
@@ -34,6 +34,18 @@ def top_tokens(probabilities: Tensor, count: int) -> list[tuple[list[int], list[
     keys = (probabilities.view(torch.int32).long() << 24) - torch.arange(size, device=probabilities.device)
     ids = keys.topk(min(count, size)).indices
     return list(zip(ids.tolist(), probabilities.gather(1, ids).tolist(), strict=True))
+
+
+def runners_up(logits: Tensor, count: int) -> Tensor:  # (B, V) -> (B, 2, count)
+    """Each row's likeliest tokens, and how far each one's logit lies under the first. fp32 holds any id exactly."""
+    values, ids = logits.topk(count)
+    return torch.stack([ids.float(), values[:, :1] - values], 1)
+
+
+def as_alternatives(found: list[list[float]]) -> Alternatives:
+    """From one row of `runners_up`."""
+    ids, costs = found
+    return dict(zip(map(int, ids), costs, strict=True))
 
 
 def attach_top_tokens(completions: list[Completion], logits: Tensor, decoding: Decoding) -> None:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.tree import Ids
-from cgpo_lightning.sampling.draw import attach_top_tokens
-from cgpo_lightning.sampling.interface import Completion, Decoding, complete
+from cgpo_lightning.sampling.draw import as_alternatives, attach_top_tokens, runners_up
+from cgpo_lightning.sampling.interface import Alternatives, Completion, Decoding, complete
 
 
 def teacher_force(
@@ -35,7 +35,10 @@ def rescore(
     for i, confidences, states in teacher_force(model, prefixes, responses, decoding.temperature or 1.0):
         values = confidences.tolist()
         end = next((n + 1 for n, value in enumerate(values) if value < decoding.threshold), None)
-        completions[i] = complete(responses[i][:end], values[:end], decoding)
+        alternatives: list[Alternatives] = []
+        for part in states[:end].split(256) if decoding.alternatives else ():  # so that few logits are held at once
+            alternatives += map(as_alternatives, runners_up(model.head.logits(part), decoding.alternatives).tolist())
+        completions[i] = complete(responses[i][:end], values[:end], decoding, alternatives)
         if decoding.top_tokens:
             attach_top_tokens([completions[i]], model.head.logits(states[confidences.argmin()][None]), decoding)
     return [completions[i] for i in range(len(prefixes))]

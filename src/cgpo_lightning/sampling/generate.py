@@ -1,7 +1,7 @@
 """The sampler for models on the plain path: their own `generate`, with our draws and our stops."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.sampling.draw import attach_top_tokens, draw
+from cgpo_lightning.sampling.draw import as_alternatives, attach_top_tokens, draw, runners_up
 from cgpo_lightning.sampling.hardware import cache_tokens
 from cgpo_lightning.sampling.interface import (
     STEPS_PER_STOP_CHECK,
@@ -18,6 +18,7 @@ from cgpo_lightning.sampling.interface import (
     Decoding,
     Key,
     Request,
+    Requests,
     Sampler,
     complete,
 )
@@ -28,9 +29,9 @@ class GenerateLoop(Sampler):
         self.model, self.slots = model, slots or 64
         self._room = None if slots else cache_tokens(model, self.slots)
 
-    def stream(self, requests: Iterable[tuple[Key, Request]], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
-        waiting = iter(requests)
-        while chunk := list(islice(waiting, 16 * self.slots)):  # enough to form batches of like lengths
+    def stream(self, requests: Requests[Key], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
+        waiting: Iterator[Any] = iter(requests)
+        while chunk := list(takewhile(bool, islice(waiting, 16 * self.slots))):  # enough for batches of like lengths
             spans = [[range(len(request.prompt_ids) + request.max_new_tokens)] for _, request in chunk]
             budget = self.slots * max(len(span) for [span] in spans)
             for batch in self.model.split(spans, min(budget, self._room or budget)):
@@ -74,11 +75,11 @@ class _Drawer:
         self.done = self.counts.bool()
         self.lowest = torch.full_like(self.seeds, torch.inf, dtype=torch.float32)
         self.lowest_logits = self.lowest[:, None]
-        self.drawn: list[tuple[Tensor, Tensor]] = []
+        self.drawn: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def force(self, _: Tensor, logits: Tensor) -> Tensor:
         tokens, confidences = draw(logits.float().clone(), self.seeds, self.counts, self.decoding)
-        self.drawn.append((tokens, confidences))
+        self.drawn.append((tokens, confidences, runners_up(logits.float(), self.decoding.alternatives)))
         if self.decoding.top_tokens:
             lower = ~self.done & (confidences < self.lowest)
             self.lowest = torch.where(lower, confidences, self.lowest)
@@ -90,13 +91,16 @@ class _Drawer:
 
     def finished(self, *_: Any, **__: Any) -> Tensor:
         if self.decoding.has_stop and len(self.drawn) % STEPS_PER_STOP_CHECK == 0:
-            rows = torch.stack([tokens for tokens, _ in self.drawn[-STOP_WINDOW:]], 1).tolist()
+            rows = torch.stack([tokens for tokens, *_ in self.drawn[-STOP_WINDOW:]], 1).tolist()
             self.done |= self.done.new_tensor([self.decoding.has_stop(row) for row in rows])
         return self.done
 
     def completions(self) -> list[Completion]:
-        ids, confidences = (torch.stack(steps, 1).tolist() for steps in zip(*self.drawn, strict=True))
-        finished = [complete(ids[i][:n], confidences[i][:n], self.decoding) for i, n in enumerate(self.counts.tolist())]
+        ids, confidences, others = (torch.stack(steps, 1).tolist() for steps in zip(*self.drawn, strict=True))
+        finished = []
+        for row, count in enumerate(self.counts.tolist()):
+            alternatives = [as_alternatives(found) for found in others[row][:count] if self.decoding.alternatives]
+            finished.append(complete(ids[row][:count], confidences[row][:count], self.decoding, alternatives))
         if self.decoding.top_tokens:
             attach_top_tokens(finished, self.lowest_logits, self.decoding)
         return finished

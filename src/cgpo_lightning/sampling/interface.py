@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -14,6 +14,8 @@ from cgpo_lightning.models.tree import Ids
 STEPS_PER_STOP_CHECK, STOP_WINDOW = 8, 64
 Key = TypeVar("Key")
 Finish = Literal["eos", "length", "threshold", "stop"]
+Alternatives = dict[int, float]
+"""The most probable tokens at a position, each with the log-probability that it gives up against the favourite."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Request:
     """With the model and the prompt, this alone decides the result: not the batch, and not the order."""
     begun: int = 0
     """How many of the prompt's last tokens are part of the response, so that a stop string can begin in them."""
+
+
+Requests = Iterable[tuple[Key, Request] | None]
+"""None says that no request is ready now. The sampler asks again later, or ends if it has nothing under way."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +46,8 @@ class Decoding:
     """Whether these last tokens hold one of `stops`. A sampler asks now and then, so it may go on a little."""
     top_tokens: int = 0
     """How many of the most probable tokens to report for the position of the lowest confidence."""
+    alternatives: int = 0
+    """How many of the most probable tokens to report for every position."""
     confidences: bool = True
     """Whether the caller reads them. If not, a sampler may give 1 for each."""
 
@@ -54,6 +62,8 @@ class Completion:
     top_probabilities: list[float] = field(default_factory=list)
     given: int = 0
     """How many of the first ids were given and not generated, as a fork's candidate is."""
+    alternatives: list[Alternatives] = field(default_factory=list)
+    """For each generated token, if they were asked for."""
 
 
 class Sampler(ABC):
@@ -61,7 +71,7 @@ class Sampler(ABC):
     """The most sequences that it decodes at once."""
 
     @abstractmethod
-    def stream(self, requests: Iterable[tuple[Key, Request]], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
+    def stream(self, requests: Requests[Key], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
         """Yield each completion when it ends, with its request's key. Requests are read only as there is room."""
 
     def sample(self, requests: Iterable[Request], decoding: Decoding) -> list[Completion]:
@@ -70,12 +80,15 @@ class Sampler(ABC):
         return [completions[index] for index in range(len(completions))]
 
 
-def complete(ids: list[int], confidences: list[float], decoding: Decoding) -> Completion:
+def complete(
+    ids: list[int], confidences: list[float], decoding: Decoding, alternatives: Sequence[Alternatives] = ()
+) -> Completion:
     """The completion of a sequence whose last drawn token ended it."""
     require(all(map(math.isfinite, confidences)), NOT_FINITE)
     if confidences[-1] < decoding.threshold:
-        return Completion(ids[:-1], confidences[:-1], "threshold")
-    return Completion(ids, confidences, "eos" if ids[-1] in decoding.stop_ids else "length")
+        return Completion(ids[:-1], confidences[:-1], "threshold", alternatives=list(alternatives[:-1]))
+    finish: Finish = "eos" if ids[-1] in decoding.stop_ids else "length"
+    return Completion(ids, confidences, finish, alternatives=list(alternatives))
 
 
 def usage_of(completions: Iterable[Completion | None]) -> Counter[str]:

@@ -3,7 +3,8 @@
 import textwrap
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -101,11 +102,12 @@ class Responder:
         return make_sampler(self.model, self.slots)
 
     def stream(
-        self, groups: Iterable[tuple[Key, Iterable[Request | None]]], decoding: Decoding
+        self, groups: Iterable[tuple[Key, Iterable[Request | None]] | None], decoding: Decoding
     ) -> Iterator[tuple[Key, list[Completion | None]]]:
         """Yield each group of requests once all of them are complete. A request of None has no completion.
 
         Groups are read only as the sampler has room, so the next ones start while the last rows of these finish.
+        A group of None says that none is ready now, as in `Requests`.
         """
         if stops := tuple(self.prompter.stops):
             decoding = replace(decoding, stops=stops, has_stop=lambda ids: any(map(self.text(ids).__contains__, stops)))
@@ -116,10 +118,13 @@ class Responder:
             if not group.open:
                 finished.append(group)
 
-        def requests() -> Iterator[tuple[tuple[_Group, int, Request], Request]]:
-            for key, members in groups:
-                group = _Group(key)
-                for place, request in enumerate(members):
+        def requests() -> Iterator[tuple[tuple[_Group, int, Request], Request] | None]:
+            for entry in groups:
+                if entry is None:
+                    yield None
+                    continue
+                group = _Group(entry[0])
+                for place, request in enumerate(entry[1]):
                     group.completions.append(None)
                     if request:
                         group.open += 1
@@ -157,7 +162,8 @@ class Responder:
         kept = max(kept, not request.begun)
         if np.argmin(completion.confidences or [0]) >= kept:  # the top tokens were those of a position that is cut away
             completion.top_ids, completion.top_probabilities = [], []
-        completion.ids, completion.confidences, completion.finish = ids[:kept], completion.confidences[:kept], "stop"
+        del completion.ids[kept:], completion.confidences[kept:], completion.alternatives[kept:]
+        completion.finish = "stop"
 
     def show_prompt(self, problem: Problem) -> None:
         [ids] = self.prompt_ids([problem])
@@ -188,6 +194,10 @@ class Responder:
         context = list(before[-4:])
         return self.text(context + ids)[len(self.text(context).rstrip("\ufffd")) :]
 
+    def closed(self, ids: list[int], finish: str) -> list[int]:
+        """A response that ended at a stop string gets the end token, so that the model learns to end there."""
+        return [*ids, self.end_id] if finish == "stop" and self.end_id is not None else ids
+
     def response_text(self, prompt_ids: Ids, ids: Ids) -> str:
         """A response as a grader needs it: if the prompt opened a thought, the text says so."""
         opened = "<think>" if self.text(prompt_ids[-6:]).rstrip().endswith("<think>") else ""
@@ -209,6 +219,14 @@ class Responder:
                     pending = []
             texts.append(text)
         return texts
+
+    @contextmanager
+    def decoding(self) -> Iterator[Callable[[], object]]:
+        """A block after which the weights are freed. It gives the function in which an idle rank waits."""
+        try:
+            yield tuple
+        finally:
+            self.release()
 
     def release(self) -> None:
         """Free the weights. They load again if they are needed."""

@@ -1,7 +1,6 @@
 """Which sequences run. They are admitted while pages last, and the newest is paused when pages run out."""
 
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.sampling.interface import Request
+from cgpo_lightning.sampling.interface import Alternatives, Request, Requests
 from cgpo_lightning.sampling.pages import Page, PageTable
 
 
@@ -21,6 +20,7 @@ class Row:
     request: Request
     ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
     lowest: float = np.inf
     lowest_state: Tensor | None = None
@@ -50,11 +50,12 @@ class Admission:
 
 
 class Scheduler:
-    def __init__(self, table: PageTable, requests: Iterable[tuple[Any, Request]], slots: int, steps: int) -> None:
+    def __init__(self, table: PageTable, requests: Requests[Any], slots: int, steps: int) -> None:
         """Rows get pages for `steps` tokens at a time. `requests` is read only as rows are admitted."""
         self.table, self.slots, self.steps = table, slots, steps
         self.running: list[Row] = []
-        self._waiting, self._new = deque[Row](), (Row(key, request) for key, request in requests)
+        self._waiting = deque[Row]()
+        self._new = (Row(*entry) if entry else None for entry in requests)
 
     def admit(self) -> Admission:
         """Rows come in several at a time, since a prefill costs a pass however few it has."""

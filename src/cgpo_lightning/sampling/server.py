@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from multiprocessing.pool import ThreadPool
 from queue import SimpleQueue
 from typing import Any
@@ -12,7 +12,16 @@ import numpy as np
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.sampling.client import Client
 from cgpo_lightning.sampling.forcing import rescore
-from cgpo_lightning.sampling.interface import STOP_WINDOW, Completion, Decoding, Key, Request, Sampler, complete
+from cgpo_lightning.sampling.interface import (
+    STOP_WINDOW,
+    Completion,
+    Decoding,
+    Key,
+    Request,
+    Requests,
+    Sampler,
+    complete,
+)
 from cgpo_lightning.storage.cache import derive_seed
 
 REQUESTS_IN_FLIGHT = 128
@@ -34,8 +43,10 @@ class ServerSampler(Sampler):
         """`model` is called only if confidences are wanted. `check` is called again after each outage."""
         self.client, self.model, self.check, self.slots = client, model, check, slots or REQUESTS_IN_FLIGHT
 
-    def stream(self, requests: Iterable[tuple[Key, Request]], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
-        new, replies, in_flight = (_Row(*entry) for entry in requests), SimpleQueue[Any](), 0
+    def stream(self, requests: Requests[Key], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
+        new: Iterator[Any] = (entry and _Row(*entry) for entry in requests)
+        replies = SimpleQueue[Any]()
+        in_flight = 0
         unfinished: list[_Row] = []
         with ThreadPool(self.slots) as pool:  # unlike an executor's, its threads do not hold up Ctrl-C
 
@@ -47,7 +58,7 @@ class ServerSampler(Sampler):
 
             while True:
                 send(unfinished)
-                send(islice(new, max(0, self.slots - in_flight)))
+                send(takewhile(bool, islice(new, max(0, self.slots - in_flight))))
                 if not in_flight:
                     return
                 rows = [replies.get(), *(replies.get() for _ in range(replies.qsize()))]
@@ -73,7 +84,7 @@ class ServerSampler(Sampler):
         return row
 
     def _completions(self, rows: list[_Row], decoding: Decoding) -> list[Completion]:
-        if not decoding.confidences:
+        if not (decoding.confidences or decoding.alternatives):
             return [complete(row.ids, [1.0] * len(row.ids), decoding) for row in rows]
         return rescore(self.model(), [row.request.prompt_ids for row in rows], [row.ids for row in rows], decoding)
 

@@ -12,7 +12,7 @@ from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.devices import missing_compiler
 from cgpo_lightning.models.substitution import filled
 from cgpo_lightning.models.tree import Packed
-from cgpo_lightning.sampling.draw import draw
+from cgpo_lightning.sampling.draw import draw, runners_up
 from cgpo_lightning.sampling.hardware import Graphs
 from cgpo_lightning.sampling.interface import Decoding
 from cgpo_lightning.sampling.kv_cache import KVCache, Step
@@ -31,10 +31,8 @@ class Stepper:
         self.trained = any(weight.requires_grad for weight in model.parameters())
         self.compiled = False
 
-    def run(
-        self, rows: Sequence[Row], steps: int, decoding: Decoding
-    ) -> tuple[list[list[int]], list[list[float]], Tensor]:
-        """Each row's next tokens, their confidences, and the (B, steps, E) states that they were drawn from.
+    def run(self, rows: Sequence[Row], steps: int, decoding: Decoding) -> list[Tensor]:  # each is (B, steps, ...)
+        """Each row's next tokens, their confidences, their runners-up, and the states that they were drawn from.
 
         A row that ends on the way computes along, inside its own pages. The caller ignores those tokens.
         """
@@ -44,14 +42,14 @@ class Stepper:
         self.steps += steps
         step: Callable[..., Sequence[Tensor]] = partial(self.step, decoding)
         if self.graphs:
-            step = partial(self.graphs.call, (decoding.temperature, decoding.top_p, decoding.confidences), step)
+            key = decoding.temperature, decoding.top_p, decoding.confidences, decoding.alternatives
+            step = partial(self.graphs.call, key, step)
         counters, pieces = self.inputs(rows)
         results = []
         for _ in range(steps):
-            counters, confidences, states = step(counters, pieces)
-            results.append((counters[:, 0], confidences, states))
-        tokens, confidences, states = (torch.stack(part, 1)[: len(rows)] for part in zip(*results, strict=True))
-        return tokens.tolist(), confidences.tolist(), states
+            counters, *others = step(counters, pieces)
+            results.append((counters[:, 0], *others))
+        return [torch.stack(part, 1)[: len(rows)] for part in zip(*results, strict=True)]
 
     def forget_graphs(self) -> None:
         self.graphs = self.graphs and Graphs()
@@ -71,7 +69,7 @@ class Stepper:
             pieces += [(0, SPARE, _NEVER)] * (_padded(len(pieces)) - len(pieces))
         return self.model.to_device(torch.tensor(counters)), self.model.to_device(torch.tensor(pieces))
 
-    def step(self, decoding: Decoding, counters: Tensor, pieces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def step(self, decoding: Decoding, counters: Tensor, pieces: Tensor) -> tuple[Tensor, ...]:
         """Draw one token for each row. This touches nothing on the host."""
         token, position, count, seed, last_position, first_piece = counters.T.contiguous()
         (rows, pages, starts), size = pieces.T.contiguous(), self.cache.page_size
@@ -79,9 +77,11 @@ class Stepper:
         attention = self.cache.attention(Step(position, cells, rows, pages, starts))
         with self._decoding_blocks():
             states = self.model.hidden(Packed(token[None], [], position[None]), attention).to(token.device)
-        token, confidence = draw(self.model.head.logits(states).to(token.device), seed, count, decoding)
+        logits = self.model.head.logits(states).to(token.device)
+        others = runners_up(logits, decoding.alternatives)
+        token, confidence = draw(logits, seed, count, decoding)
         following = (token, (position + 1).minimum(last_position), count + 1, seed, last_position, first_piece)
-        return torch.stack(following, 1), confidence, states
+        return torch.stack(following, 1), confidence, others, states
 
     @cached_property
     def _compiled_blocks(self) -> dict[Any, Any]:

@@ -1,5 +1,6 @@
 """The one resumable runner: a stage is a folder of Parquet shards, each made once by whoever gets to it first."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
@@ -19,6 +21,25 @@ Advance = Callable[[int], object]
 """Moves the progress bar on by a number of rows."""
 Rows = Callable[[Iterable[range]], Iterable[tuple[int, Any]]]
 """Reads the spans of the shards to make, and yields each of their rows with its index, in any order."""
+
+
+def ids_digest(sequences: Iterable[Any]) -> str:
+    running = hashlib.sha256()
+    for ids in sequences:
+        running.update(np.asarray(ids, dtype=np.int32).tobytes() + b"\xff" * 4)
+    return running.hexdigest()
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The processes that divide a job's stages."""
+
+    rank: int = 0
+    count: int = 1
+    job: str = ""
+    """A random name that they share."""
+    wait: Callable[[], object] = tuple
+    """Each calls this when its own shards are done. Ranks that decode in lockstep wait for each other in it."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +79,19 @@ class Stage:
         table = pa.concat_tables(self.read(span, columns) for span in spans)
         return table.take([row - spans[0].start for row in rows])
 
+    def content(self, columns: list[str]) -> str:
+        """A hash of the output. In bf16, rebuilding a stage can change its tokens, so later keys use this too."""
+        return ids_digest(c.combine_chunks().flatten() for table in self.tables(columns) for c in table.columns)
+
     def write(self, span: range, table: pa.Table) -> None:
         with atomic(self.path(span)) as draft:
             pq.write_table(table, draft)
 
-    def run(self, compute: Callable[[range, Advance], pa.Table], *, rank: int = 0, world_size: int = 1) -> int:
+    def run(self, compute: Callable[[range, Advance], pa.Table], workers: Workers) -> int:
         """Make the missing shards one after another. Returns the number of rows that this process computed."""
-        return self._share(lambda spans, advance: ((span, compute(span, advance)) for span in spans), rank, world_size)
+        return self._share(lambda spans, advance: ((span, compute(span, advance)) for span in spans), workers)
 
-    def stream(
-        self, compute: Rows, tabulate: Callable[[list[Any]], pa.Table], *, rank: int = 0, world_size: int = 1
-    ) -> int:
+    def stream(self, compute: Rows, tabulate: Callable[[list[Any]], pa.Table], workers: Workers) -> int:
         """As `run`, but `compute` may start on further shards before it has finished one."""
 
         def tables(spans: Iterator[range], advance: Advance) -> Iterator[tuple[range, pa.Table]]:
@@ -80,10 +103,10 @@ class Stage:
                 if len(found[span]) == len(span):
                     yield span, tabulate([row for _, row in sorted(found.pop(span).items())])
 
-        return self._share(tables, rank, world_size)
+        return self._share(tables, workers)
 
     def _share(
-        self, tables: Callable[[Iterator[range], Advance], Iterator[tuple[range, pa.Table]]], rank: int, world_size: int
+        self, tables: Callable[[Iterator[range], Advance], Iterator[tuple[range, pa.Table]]], workers: Workers
     ) -> int:
         """Return once every shard exists.
 
@@ -91,9 +114,10 @@ class Stage:
         only coordination, so ranks and unrelated jobs divide the work alike, and no collective can time out.
         """
         todo = [span for span in self.spans if not self.path(span).exists()]
-        todo.sort(key=lambda span: (span.start // self.shard_size - rank) % world_size)
-        own = [span for span in todo if span.start // self.shard_size % world_size == rank]
-        computed, locks = 0, dict[range, FileLock]()
+        todo.sort(key=lambda span: (span.start // self.shard_size - workers.rank) % workers.count)
+        own = [span for span in todo if span.start // self.shard_size % workers.count == workers.rank]
+        computed = 0
+        locks: dict[range, FileLock] = {}
 
         def claim(spans: list[range], timeout: int) -> Iterator[range]:
             for span in (span for span in spans if not self.path(span).exists()):
@@ -107,7 +131,7 @@ class Stage:
                     yield span
 
         cached = self.rows - sum(map(len, todo))
-        with Progress(self.name, self.rows, initial=cached, shown=rank == 0 and bool(todo)) as bar:
+        with Progress(self.name, self.rows, initial=cached, shown=workers.rank == 0 and bool(todo)) as bar:
             try:  # it waits for one shard at a time, since two processes that waited while holding could deadlock
                 for spans, timeout in ((own, 0), (todo, 0), *(([span], -1) for span in todo)):
                     for span, table in tables(claim(spans, timeout), bar.update):
@@ -115,6 +139,8 @@ class Stage:
                         locks.pop(span).release()
                         computed += len(span)
                         bar.update(max(0, cached + computed - bar.done))
+                    if spans is own:
+                        workers.wait()
             finally:
                 for lock in locks.values():
                     lock.release()

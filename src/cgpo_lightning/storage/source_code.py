@@ -70,7 +70,7 @@ def reached_by(function: FunctionType) -> list[Any]:
 
 def _is_users_package(name: str) -> bool:
     spec = None if name in sys.builtin_module_names else importlib.util.find_spec(name)
-    return bool(spec and any(map(is_users, spec.submodule_search_locations or [spec.origin] * spec.has_location)))
+    return bool(spec and any(map(is_users, spec.submodule_search_locations or [str(spec.origin)] * spec.has_location)))
 
 
 def globals_of(names: Iterable[str], scope: dict[str, Any]) -> dict[str, Any]:

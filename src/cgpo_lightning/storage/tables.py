@@ -14,10 +14,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
+lazy import datasets
 lazy import numpy as np
 lazy import pyarrow as pa
 lazy import pyarrow.parquet as pq
-lazy from datasets import load_dataset
 
 from cgpo_lightning.errors import CGPOError, first_line, require, require_package
 from cgpo_lightning.storage.atomic import atomic
@@ -241,7 +241,7 @@ def _hub_rows(source: str) -> Iterator[Row]:
     name, *parts = re.sub(r"@[^:]+", "", source).split(":")
     pinned = {"revision": revision[1]} if revision else {}
     try:
-        records = load_dataset(name, *parts[:-1], split=parts[-1] if parts else "train", **pinned)
+        records = datasets.load_dataset(name, *parts[:-1], split=parts[-1] if parts else "train", **pinned)
     except Exception as error:  # datasets wraps network, access and naming errors in many types
         raise CGPOError(
             f"{source} is no local file and cannot be loaded from the hub ({first_line(error)}). Check the name "

@@ -1,1 +1,1 @@
-"""Everything that runs inside a Lightning Trainer."""
+"""What an optimizer step needs: the model, its gradients, the optimizers, sharding and memory."""

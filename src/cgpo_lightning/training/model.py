@@ -63,6 +63,8 @@ class TrainableModel(LanguageModel):
         super().__init__(hf, placement)
         self.source, self.options, self.ranks, self.mesh = source, options, ranks, mesh
         self.loaded_dtype = placement.dtype
+        self.record: dict[str, Any] = {}
+        """What the weights were trained with, for the export. A Trainer or a checkpoint sets it."""
         self._budget: int | None = None
         self._room: float | None = None
         self.resident: list[TrainableModel] = []

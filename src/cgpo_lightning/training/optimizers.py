@@ -54,12 +54,13 @@ def learning_rate(step: int, total_steps: int, options: ModelOptions) -> float:
 
 
 def make_scheduler(
-    optimizer: torch.optim.Optimizer, options: Callable[[], ModelOptions], steps: range, finished: int
+    optimizer: torch.optim.Optimizer,
+    options: Callable[[], ModelOptions],
+    on_schedule: Callable[[int], tuple[int, int]],
+    finished: int,
 ) -> LambdaLR:
-    """The schedule spans `steps`. It starts after those that are `finished`, and follows the Tuner's changes."""
+    """It starts after the `finished` steps, and follows the Tuner's changes to the options."""
     peak = optimizer.defaults["lr"]
     for group in optimizer.param_groups:
         group["initial_lr"] = peak
-    return LambdaLR(
-        optimizer, lambda step: learning_rate(max(0, step - steps.start), len(steps), options()) / peak, finished - 1
-    )
+    return LambdaLR(optimizer, lambda step: learning_rate(*on_schedule(step), options()) / peak, finished - 1)

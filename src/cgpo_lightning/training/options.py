@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from cgpo_lightning.errors import require, require_package
+from cgpo_lightning.errors import AUTO, require, require_package
 from cgpo_lightning.models.source import Quantization
-from cgpo_lightning.pairs.options import AUTO
 
 
 @dataclass(frozen=True, kw_only=True)

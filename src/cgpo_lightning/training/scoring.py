@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.method import Branches
-from cgpo_lightning.models.backbone import ModelInput
+from cgpo_lightning.models.backbone import ModelInput, summed
 from cgpo_lightning.pairs.store import Example
 from cgpo_lightning.run import LOSS_METRICS
 from cgpo_lightning.training.model import TrainableModel
@@ -46,7 +46,7 @@ def run_step(
         for batch in micro_batches(step, model):
             with torch.no_grad():
                 scores = model.resident[0].branch_logprobs(batch.inputs) if model.resident else None
-            logprobs = model.branch_logprobs(batch.inputs)
+            logprobs = model.token_logprobs(batch.inputs)
             total = logprobs.sum() * 0
             if batch.places:
                 branches = _branches([step.examples[i] for i in batch.places], logprobs, scores, model.to_device)
@@ -58,8 +58,10 @@ def run_step(
                     (total * model.ranks.size / len(step.examples)).backward()  # gradients are averaged over ranks
     *sums, tokens = model.ranks.sum(totals)
     chosen, rejected = (np.array([(e.labels == label).sum() for e in step.examples]) for label in (True, False))
-    counts = [len(step.examples), *[int(chosen.sum()), int(rejected.sum())] * 2, *[int(chosen @ rejected)] * 2]
-    means = {name: (total / n, n) for name, total, n in zip(LOSS_METRICS, sums, counts, strict=True)}
+    scored = np.array([e.reference is None or np.isfinite(e.reference[0]) for e in step.examples], dtype=bool)
+    pairs = chosen @ (rejected * scored)
+    counts = [len(step.examples), chosen @ scored, rejected @ scored, chosen.sum(), rejected.sum(), pairs, pairs]
+    means = {name: (total / int(n), int(n)) for name, total, n in zip(LOSS_METRICS, sums, counts, strict=True)}
     return means | {"tokens": (tokens, 1)}
 
 
@@ -72,6 +74,10 @@ def _branches(
         "length": np.array([len(ids) for example in examples for ids in example.branch_ids]),
         "label": labels,
         "prefix": prefixes,
+        "weight": np.concatenate(
+            [np.ones(len(e.labels)) if e.weights is None else e.weights for e in examples], dtype="f"
+        ),
+        "score": np.concatenate([e.labels if e.scores is None else e.scores for e in examples], dtype="f"),
         "pair_indices": np.stack(np.nonzero((prefixes[:, None] == prefixes) & labels[:, None] & ~labels)),
     }
     if reference is None:
@@ -79,7 +85,9 @@ def _branches(
         require(len(stored) == len(examples), "These pairs have no reference scores. Run them through a Trainer.")
         reference = to_device(torch.from_numpy(np.concatenate(stored)))
     tensors = {name: to_device(torch.from_numpy(values)) for name, values in columns.items()}
-    return Branches(logprob=logprobs, reference=reference, prefix_count=len(examples), **tensors)
+    return Branches(
+        logprob=summed(logprobs), token_logprobs=logprobs, reference=reference, prefix_count=len(examples), **tensors
+    )
 
 
 def _checked(losses: Tensor, branches: Branches) -> Tensor:
@@ -97,4 +105,4 @@ def _sums(loss: Tensor, branches: Branches, beta: float) -> Tensor:
     chosen, rejected = branches.pairs()
     margins, labels = beta * (chosen.log_ratio - rejected.log_ratio), (branches.label, ~branches.label)
     by_label = [values * label for values in (beta * branches.log_ratio, branches.logprob) for label in labels]
-    return torch.stack([values.float().sum() for values in (loss, *by_label, margins, margins > 0)])
+    return torch.stack([loss.float(), *(values.float().nansum() for values in (*by_label, margins, margins > 0))])

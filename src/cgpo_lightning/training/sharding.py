@@ -1,7 +1,7 @@
 """FSDP2: sharding a model, reading its shards, and decoding with it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -41,8 +41,12 @@ def has_room_for(model: LanguageModel) -> bool:
 
 
 @contextmanager
-def unsharded(model: LanguageModel, ranks: Ranks) -> Iterator[None]:
-    """Let ranks decode different lengths on a sharded model, whose every pass would otherwise wait for all of them."""
+def unsharded(model: LanguageModel, ranks: Ranks) -> Iterator[Callable[[], None]]:
+    """Let ranks decode different lengths on a sharded model, whose every pass would otherwise wait for all of them.
+
+    Where a whole copy does not fit, all ranks must run the same number of passes. This gives a function in which a
+    rank runs empty ones until the others have called it too.
+    """
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     lockstep = bool(units) and not ranks.all(has_room_for(model))
     gathered = units[:1] if lockstep else units  # the root always, since the sampler calls its parts
@@ -51,14 +55,22 @@ def unsharded(model: LanguageModel, ranks: Ranks) -> Iterator[None]:
     for unit in gathered:
         unit.set_reshard_after_forward(False, recurse=False)
         unit.unshard()
-    if lockstep:  # all ranks must run the same number of forward passes, so finished ranks run dummy ones
-        hook = model.hf.base_model.register_forward_pre_hook(lambda *_: ranks.any(True) and None)
-    yield
-    if lockstep:
-        hook.remove()
-        while ranks.any(False):
-            with torch.no_grad():
-                model.states(model.pack([[0, 0]], [1]))
+    idle = False
+
+    def wait() -> None:
+        nonlocal idle
+        idle = True
+        while lockstep and ranks.any(False):
+            model.states(model.pack([[0, 0]], [1]))
+        idle = False
+
+    with ExitStack() as stack:
+        if lockstep:  # a rank says before each real pass that the others must follow
+            stack.enter_context(
+                model.hf.base_model.register_forward_pre_hook(lambda *_: None if idle else ranks.any(True) and None)
+            )
+        yield wait
+        wait()
     for unit in gathered:
         unit.set_reshard_after_forward(True, recurse=False)
         unit.reshard()

@@ -35,11 +35,14 @@ class StepOrder:
 
     def __init__(self, store: PairStore, pairs_per_step: int, seed: int, *, by_problem: bool) -> None:
         self.pairs_per_step = pairs_per_step
-        self.steps_per_epoch = -(-len(store.train) // pairs_per_step)
+        self.steps_per_epoch = -(-len(store.train) * store.summary.passes // pairs_per_step)
 
         @lru_cache(maxsize=2)
         def shuffled(epoch: int) -> np.ndarray:
             rng = np.random.default_rng([seed, epoch])
+            return np.concatenate([one_pass(rng) for _ in range(store.summary.passes)])
+
+        def one_pass(rng: np.random.Generator) -> np.ndarray:
             if not by_problem:
                 return rng.permutation(store.train)
             places = rng.permutation(store.problems.max() + 1)[store.problems[store.train]]

@@ -65,16 +65,34 @@ def read_meta(path: Path) -> dict[str, Any]:
         meta = torch.load(path / META, weights_only=True, map_location="cpu")
         record = meta["cgpo"]
     require(record["format_version"] <= FORMAT_VERSION, f"{path} is from a newer release. Upgrade cgpo-lightning.")
-    if record["format_version"] == 1:  # it knew one class, one fork rule and one round, and kept no hyperparameters
-        options = {k.removeprefix("model."): v for k, v in record["options"].items() if k.startswith("model.")}
-        meta["hyper_parameters"] = {"policy": record["policy"], **options}
-        record["options"] |= {"model": "CGPOModule", "data.fork_rule": None, "data.rounds": 1}
-        record["options"] |= {f"data.{name}": None for name in ("system", "template_args", "checker", "limit")}
-        record["round"] = {}
-    if record["format_version"] <= 2:  # it hashed bytecode and pickles, which only the Python that made them can repeat
-        hashed = ("the code", "the chat template", "trainer.callbacks")
-        record["options"] = {name: value for name, value in record["options"].items() if not name.startswith(hashed)}
+    if record["format_version"] == 1:
+        _from_version_1(meta)
+    if record["format_version"] <= 2:
+        _from_version_2(record)
     return meta
+
+
+def _from_version_1(meta: dict[str, Any]) -> None:
+    """It knew one class, one fork rule and one round, and kept no hyperparameters."""
+    record = meta["cgpo"]
+    options = {k.removeprefix("model."): v for k, v in record["options"].items() if k.startswith("model.")}
+    meta["hyper_parameters"] = {"policy": record["policy"], **options}
+    record["options"] |= {"model": "CGPOModule", "data.fork_rule": None, "data.rounds": 1}
+    record["options"] |= {f"data.{name}": None for name in ("system", "template_args", "checker", "limit")}
+    record |= {"round": {"number": 0, "count": 1, "epochs": 0, "first_step": 0}, "left_to_default": []}
+
+
+def _from_version_2(record: dict[str, Any]) -> None:
+    """It hashed code by its bytecode, which only the same Python can repeat, and it did not name its recipe."""
+    hashed = ("the code", "the chat template", "trainer.callbacks")
+    options = record["options"] = {name: v for name, v in record["options"].items() if not name.startswith(hashed)}
+    recipe = "ReadyMade" if options["data.pairs"] else "Paper" if options["data.reward"] else "Verified"
+    options["data.recipe"] = {"class": recipe}
+    record["left_to_default"].append("data.recipe")
+    record["method"] = "with the paper's method" if recipe == "Paper" else f"with the recipe {recipe}"
+    part = record["round"]
+    part["first_epoch"] = part["number"] * part.pop("epochs")
+    part["own_schedule"] = part.pop("count") > 1
 
 
 def stored_tensors(path: Path) -> dict[str, Any]:

@@ -11,18 +11,14 @@ from huggingface_hub import metadata_load
 
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource
-from cgpo_lightning.pairs.options import DataOptions
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.prompter import Prompter
+from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.sharing import HIDDEN, shareable
 from cgpo_lightning.storage.atomic import write_json, write_text
 from cgpo_lightning.training.options import ModelOptions
 
 _NO_RESULT = "These exported weights have not been measured. `cgpo evaluate` and `cgpo compare` show what it gains."
-_VERIFIED = (
-    "on its own responses that were checked to be right, and on any preference pairs that their forks gave. This is "
-    "not the method of the paper on [CGPO]"
-)
 _DEFAULTS = {
     **{f"model.{field.name}": field.default for field in fields(ModelOptions)},
     **{f"data.{field.name}": field.default for field in fields(DataOptions)},
@@ -57,14 +53,13 @@ def add_outcome_to_card(folder: Path, outcome: str) -> None:
 
 
 def _card(source: ModelSource, prompter: Prompter, record: dict[str, Any], options: dict[str, Any]) -> str:
-    licence, verified = _licence(source), not (options.get("data.reward") or options.get("data.pairs"))
+    licence = _licence(source)
     header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["cgpo"]} | licence
     header |= {} if source.local else {"base_model": source.name}
     name = (
         f"A {type(source.config).__name__.removesuffix('Config')} model" if source.local else source.name.split("/")[-1]
     )
     base = "a local model" if source.local else f"[{source.name}](https://huggingface.co/{source.name})"
-    method = _VERIFIED if verified else "with [CGPO]"
     terms = licence.get("license_name") or licence.get("license")
     sections = {
         "Result": f"{_NO_RESULT}\n",
@@ -75,8 +70,8 @@ def _card(source: ModelSource, prompter: Prompter, record: dict[str, Any], optio
     }
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {name} trained with CGPO\n\n"
-        f"This is {base}, trained for {record['step']:,} steps by cgpo_lightning {method}"
-        "(https://arxiv.org/abs/2510.11104).\n"
+        f"This is {base}, trained for {record['step']:,} steps {record['method']}. The tool was cgpo_lightning, "
+        "which builds on [CGPO](https://arxiv.org/abs/2510.11104).\n"
     ) + "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
 
 
@@ -123,7 +118,7 @@ def _data(options: dict[str, Any]) -> str:
 def _settings(record: dict[str, Any]) -> str:
     given = record["options"]
     defaults = _DEFAULTS | {"data.seed": given.get("seed_everything")}
-    defaults |= {name: given.get(name) for name in record.get("left_to_default", ())}
+    defaults |= {name: given.get(name) for name in record["left_to_default"]}
     shown = {
         name: value
         for name, value in shareable(given).items()

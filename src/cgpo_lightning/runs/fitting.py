@@ -7,8 +7,10 @@ from typing import Any, Self
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.models.footprint import GIB, Shape, WeightCounts, usable
 from cgpo_lightning.models.source import ModelSource, Quantization
+from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.rewards.model import ModelReward
 from cgpo_lightning.training.memory_model import LEAST_BUDGET, MemoryModel
+from cgpo_lightning.training.options import ModelOptions
 
 MODES: dict[str, dict[str, Any]] = {
     "hardware/fsdp": {},
@@ -30,10 +32,18 @@ class Fit:
     """Tokens in the longest pair, which is never split."""
 
     @classmethod
-    def of(cls, module: Any, data: Any, itemsize: int, free: float, *, ranks: int, sharded: bool) -> Self:
-        source = module.source
-        memory = MemoryModel(Shape.of(source.config), WeightCounts.of(source), module.options, itemsize, ranks, sharded)
-        return cls(memory, free, longest_pair(data))
+    def of(
+        cls,
+        source: ModelSource,
+        options: ModelOptions,
+        longest: int,
+        itemsize: int,
+        free: float,
+        ranks: int,
+        sharded: bool,
+    ) -> Self:
+        memory = MemoryModel(Shape.of(source.config), WeightCounts.of(source), options, itemsize, ranks, sharded)
+        return cls(memory, free, longest or LEAST_BUDGET)
 
     @property
     def least(self) -> float:
@@ -78,29 +88,27 @@ class Fit:
             )
 
 
-def longest_pair(data: Any) -> int:
+def longest_pair(corpus: Corpus) -> int:
     """Before a build, this is the most that the options allow. Ready-made pairs are measured once they are read."""
-    options = data.options
-    if "store" in vars(data):
-        return int(data.store.sizes.max())
-    if options.pairs or options.samples or data.run_dir or not options.problems:
+    options = corpus.options
+    if options.pairs or options.samples or not options.problems:
         return LEAST_BUDGET
     # Characters stand in for tokens, at three to one, since tokenizing every prompt would hold up the start.
-    prompt = max((len(problem.question) for problem in data.problems), default=0) // 3 + 64
-    return min(prompt + options.max_new_tokens, options.max_length or data.source.context_length)
+    prompt = max((len(problem.question) for problem in corpus.problems), default=0) // 3 + 64
+    return min(prompt + options.max_new_tokens, options.max_length or corpus.source.context_length)
 
 
-def loaded_for_building(data: Any) -> Iterator[tuple[ModelSource, Quantization | None, str]]:
+def loaded_for_building(corpus: Corpus) -> Iterator[tuple[ModelSource, Quantization | None, str]]:
     """Each model that a build loads, one at a time, with its quantization and the option that sets that."""
-    options = data.options
+    options = corpus.options
     if not (options.pairs and options.branches != "recut"):
-        yield data.source, options.quantization, "data.quantization"
+        yield corpus.source, options.quantization, "data.quantization"
     if isinstance(options.reward, ModelReward) and not options.pairs:
         yield options.reward.source, options.reward.quantization, "data.reward.quantization"
 
 
-def require_room_to_build(data: Any, itemsize: int, free: float) -> None:
-    for source, quantization, option in loaded_for_building(data):
+def require_room_to_build(corpus: Corpus, itemsize: int, free: float) -> None:
+    for source, quantization, option in loaded_for_building(corpus):
         counts = WeightCounts.of(source)
         smaller = next((kind for kind in ("8bit", "4bit") if counts.bytes(itemsize, kind) < 0.8 * usable(free)), None)
         remedy = f"Add --{option}={smaller}, or build" if smaller else "Build"

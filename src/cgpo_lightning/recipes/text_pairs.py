@@ -4,12 +4,12 @@ from typing import Any
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.models.tree import common_length
-from cgpo_lightning.pairs.options import DataOptions
 from cgpo_lightning.pairs.schema import SIDES
 from cgpo_lightning.problems.layouts import SYSTEM_COLUMNS
 from cgpo_lightning.problems.literal import unmarked
 from cgpo_lightning.problems.messages import REASONING, holds_messages, read_messages, with_system
 from cgpo_lightning.problems.problem import Messages, Problem
+from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.tables import Row
 

@@ -1,21 +1,20 @@
 """The responses that a build is to have: a problem, its prompt, and perhaps the response itself."""
 
 import json
+import random
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
 from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.pairs.files import Summary, require_pairs
-from cgpo_lightning.pairs.options import DataOptions
 from cgpo_lightning.problems.problem import Problem
-from cgpo_lightning.run import Round
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
 from cgpo_lightning.storage.tables import Row, read_rows
+lazy from cgpo_lightning.recipes.tools import Tools
 
 OVER_LONG = "over-long"
 HELD_OUT = "also in the validation problems"
@@ -33,36 +32,23 @@ class Prompt:
         return derive_seed(data_seed, self.problem.id, self.occurrence, self.sample, *purpose)
 
 
-def read_prompts(
-    options: DataOptions,
-    problems: Sequence[Problem],
-    responder: Responder,
-    summary: Summary,
-    held_out: Set[str],
-    part: Round,
-) -> list[Prompt]:
-    """The samples of one round. A problem's samples go to different rounds, and so do neighbouring problems."""
+def read_prompts(tools: Tools, number: int | None) -> list[Prompt]:
+    """The samples of the round with this number, or with None those of all rounds."""
+    options, summary = tools.options, tools.summary
     require(
         options.problems or options.samples, "Set data.problems (a file, a hub data set or arithmetic) or data.pairs."
     )
-    rows = _given(options, responder, problems) if options.samples else _wanted(options, responder, problems)
-    prompts, seen = [], Counter[str]()
-    for index, (problem, ids, response) in enumerate(rows):
-        occurrence, sample = divmod(seen[key := problem.id], options.samples_per_problem)
-        seen[key] += 1
-        if (index // options.samples_per_problem + sample) % part.count != part.number:
-            continue
-        if problem.loose_id in held_out:
+    prompts = []
+    for prompt in (_given if options.samples else _dealt)(tools, number):
+        length = 1 if prompt.response_ids is None else len(prompt.response_ids)
+        if prompt.problem.loose_id in tools.held_out:
             summary.drop(HELD_OUT)
-        elif len(ids) + (1 if response is None else len(response)) > responder.max_length:
+        elif len(prompt.ids) + length > tools.responder.max_length:
             summary.drop(OVER_LONG)
-        elif response is not None and not len(response):
+        elif not length:
             summary.drop("with an empty response")
         else:
-            prompts.append(Prompt(problem, ids, occurrence, sample, response))
-    require(seen, f"{options.samples} has no rows. It needs at least one question with its response.")
-    require(seen.total() >= part.count, f"data.rounds={part.count} is more than there are samples. Lower it.")
-    require_pairs(len(prompts), summary)
+            prompts.append(prompt)
     return prompts
 
 
@@ -80,20 +66,29 @@ def read_ids(row: Row, column: str, responder: Responder) -> list[int]:
     return ids
 
 
-def _wanted(
-    options: DataOptions, responder: Responder, problems: Sequence[Problem]
-) -> Iterator[tuple[Problem, np.ndarray, None]]:
-    for problem, ids in zip(problems, responder.prompt_ids(problems), strict=True):
-        yield from [(problem, ids, None)] * options.samples_per_problem
+def _dealt(tools: Tools, number: int | None) -> Iterator[Prompt]:
+    """Samples are dealt to the rounds in turn, with the problems in a seeded order."""
+    options, problems = tools.options, tools.corpus.problems
+    count = options.samples_per_problem
+    places = random.Random(options.seed).sample(range(len(problems)), len(problems))
+    seen = Counter[str]()
+    wanted = []
+    for problem, place in zip(problems, places, strict=True):
+        if samples := [n for n in range(count) if number in (None, (place * count + n) % options.rounds)]:
+            wanted.append((problem, seen[problem.id], samples))
+        seen[problem.id] += 1
+    encoded = tools.responder.prompt_ids([problem for problem, *_ in wanted])
+    for (problem, occurrence, samples), ids in zip(wanted, encoded, strict=True):
+        yield from (Prompt(problem, ids, occurrence, sample) for sample in samples)
 
 
-def _given(
-    options: DataOptions, responder: Responder, problems: Sequence[Problem]
-) -> Iterator[tuple[Problem, np.ndarray, np.ndarray]]:
+def _given(tools: Tools, _: int | None) -> Iterator[Prompt]:
+    options, responder = tools.options, tools.responder
     assert options.samples
-    known = {problem.id: problem for problem in problems}
-    task = options.for_model(vars(responder.prompter.prompting))
+    known = {problem.id: problem for problem in tools.corpus.problems}
+    task = tools.corpus.task
     beside_a_prompt = replace(task, question_column="question")  # `prompt` is often the engine's input
+    seen = Counter[str]()
     for row in islice(read_rows(options.samples), None if known else options.limit):
         reader = beside_a_prompt if "question" in row and (options.question_column or "").lower() not in row else task
         if known:
@@ -110,7 +105,10 @@ def _given(
             len(response) <= options.max_new_tokens,
             f"{row.where}: the response has {len(response)} tokens. Raise data.max_new_tokens to at least that.",
         )
-        yield problem, ids, np.array(response, dtype=np.int32)
+        occurrence, sample = divmod(seen[problem.id], options.samples_per_problem)
+        seen[problem.id] += 1
+        yield Prompt(problem, ids, occurrence, sample, np.array(response, dtype=np.int32))
+    require(seen, f"{options.samples} has no rows. It needs at least one question with its response.")
 
 
 def _response_ids(row: Row, problem: Problem, prompt_ids: list[int], responder: Responder) -> list[int]:

@@ -15,13 +15,13 @@ lazy from torch import Tensor
 from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.storage.atomic import PARTIAL, atomic, merge_into, require_writable, write_json, write_text
 from cgpo_lightning.storage.cache import cache_root
+lazy from cgpo_lightning.checkpoints import read_meta, read_weights, require_intact
+lazy from cgpo_lightning.export.card import write_card
+lazy from cgpo_lightning.export.weights import write_weights
 lazy from cgpo_lightning.models.source import ModelSource, Placement
 lazy from cgpo_lightning.problems.chat_export import own_template
 lazy from cgpo_lightning.problems.templates import Prompting
 lazy from cgpo_lightning.sampling.responder import Responder
-lazy from cgpo_lightning.training.card import write_card
-lazy from cgpo_lightning.training.checkpoints import read_meta, read_weights, require_intact
-lazy from cgpo_lightning.training.export_weights import write_weights
 lazy from cgpo_lightning.training.model import TrainableModel
 lazy from cgpo_lightning.training.sharding import full_tensor
 
@@ -90,7 +90,7 @@ def source_of(record: dict[str, Any], checkpoint: Path, policy: str | None) -> M
     return source
 
 
-def export_model(model: TrainableModel, record: dict[str, Any], folder: Path) -> None:
+def export_model(model: TrainableModel, folder: Path) -> None:
     """Write a model that is in memory. With several ranks, all must call this."""
     ranks, weights = model.ranks, model.own_weights()
     gathered = (
@@ -99,7 +99,7 @@ def export_model(model: TrainableModel, record: dict[str, Any], folder: Path) ->
     )
     if ranks.rank == 0:
         trained = ((name, weight.to("cpu", torch.float32)) for name, weight in gathered)
-        write_model(folder, model.source, trained, record, model.placement.dtype)
+        write_model(folder, model.source, trained, model.record, model.placement.dtype)
     for _ in gathered:  # the other ranks take part in gathering each weight
         pass
     ranks.gather(None)

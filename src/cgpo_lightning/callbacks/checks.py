@@ -1,27 +1,36 @@
 """Refusing, by name and before any work, what cannot be honoured."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from torch.optim.lr_scheduler import OneCycleLR
 
+from cgpo_lightning.callbacks.checkpoint_io import FolderCheckpointIO
+from cgpo_lightning.datamodule import CGPODataModule
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.models.devices import host_memory, missing_compiler
 from cgpo_lightning.models.memory import free_memory
-from cgpo_lightning.training.checkpoint_io import FolderCheckpointIO
-from cgpo_lightning.training.fitting import Fit, require_room_to_build
+from cgpo_lightning.runs.fitting import Fit, longest_pair, require_room_to_build
+from cgpo_lightning.runs.loop import is_trial
+from cgpo_lightning.runs.record import callbacks_of
+from cgpo_lightning.runs.state import RunState
+from cgpo_lightning.settings import Settings
 from cgpo_lightning.training.optimizers import optimizer_package
 from cgpo_lightning.training.options import ModelOptions
-from cgpo_lightning.training.ranks import Ranks
 from cgpo_lightning.training.strategy import CGPOStrategy, compute_dtype
 
+if TYPE_CHECKING:
+    from cgpo_lightning.module import CGPOModule
 
-def check_trainer(trainer: Any) -> None:
+
+def check_trainer(trainer: Trainer) -> None:
     """Refuse, by name, what cannot be honoured."""
     compute_dtype(trainer.precision)
     require(
@@ -45,9 +54,9 @@ def check_trainer(trainer: Any) -> None:
         f"SLURM started {os.environ.get('SLURM_NTASKS')} tasks for {wanted} devices. Start one task for each device, "
         "or set trainer.devices and trainer.num_nodes to match. `cgpo fit` can also run as one task on each node.",
     )
-    require(not trainer.overfit_batches, "trainer.overfit_batches is not supported: give fewer problems.")
+    require(not vars(trainer).get("overfit_batches"), "trainer.overfit_batches is not supported: give fewer problems.")
     require(
-        trainer.fast_dev_run or (isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1),
+        is_trial(trainer) or (isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1),
         "trainer.limit_train_batches is not supported: use trainer.max_steps, or give fewer problems.",
     )
     require(
@@ -60,7 +69,7 @@ def check_trainer(trainer: Any) -> None:
         f"The plugin {type(trainer.strategy.checkpoint_io).__name__} is not supported: checkpoints are folders of "
         "shards, which this package writes itself. Leave the plugin out.",
     )
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer):
         require(
             not isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging),
             f"{type(callback).__name__} is not supported. For a step's size, set data.pairs_per_step; for averaging, "
@@ -68,49 +77,50 @@ def check_trainer(trainer: Any) -> None:
         )
 
 
-def check_setup(trainer: Any, module: Any, data: Any) -> None:
-    check_trainer(trainer)
+def check_setup(trainer: Trainer, module: CGPOModule, data: CGPODataModule, settings: Settings) -> None:
     options, sharded = module.options, isinstance(trainer.strategy, CGPOStrategy)
     _require_compiler(trainer.strategy.root_device, options, optimizer_package(options, sharded=sharded))
-    require(hasattr(type(data), "store"), "CGPOModule needs datamodule=CGPODataModule(...).")
     require(module.automatic_optimization, "automatic_optimization=False is not supported. Override training_step.")
-    policies = {(source.name, source.requested, source.trust_remote_code) for source in (module.source, data.source)}
+    policies = {(s.name, s.requested, s.trust_remote_code) for s in (module.source, data.corpus.source)}
     require(len(policies) == 1, "Give CGPOModule and CGPODataModule the same policy, and the same trust_remote_code.")
-    require(not data.options.spread, "data.spread is for `build`. Run that first, then fit with data.pairs.")
+    require(not data.corpus.options.spread, "data.spread is for `build`. Run that first, then fit with data.pairs.")
     require(not (sharded and options.quantization), "model.quantization cannot be sharded: use trainer.strategy=ddp.")
     require(
         not options.stochastic or compute_dtype(trainer.precision) == torch.bfloat16,
         f"model.optimizer={options.optimizer} needs trainer.precision=bf16-mixed.",
     )
     require(
-        not any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)
+        not any(isinstance(callback, WeightAveraging) for callback in callbacks_of(trainer))
         or not (sharded or options.quantization or options.stochastic),
         "WeightAveraging needs whole fp32 weights. It works with neither FSDP, quantization nor stochastic rounding.",
     )
-    if trainer.state.fn == "fit":
+    if settings.data.rounds > 1 and isinstance(trainer.val_check_interval, int):
         require(
-            trainer.max_steps > 0 or trainer.max_epochs > 0,
-            "The schedule needs an end: set trainer.max_epochs or trainer.max_steps above 0.",
-        )
-        require(
-            not (data.would_sample and hasattr(module, "model") and module.model.trained()),
-            "This module has been trained, but a new data module samples from the untrained weights. To sample from "
-            "the trained ones, call module.export(FOLDER) and make a new module and data module on FOLDER.",
+            trainer.check_val_every_n_epoch in (None, 1),
+            "trainer.val_check_interval counts steps across the rounds. Leave trainer.check_val_every_n_epoch unset.",
         )
 
 
-def check_memory(trainer: Any, module: Any, data: Any) -> None:
-    """Refuse a job that cannot fit. This is skipped once the weights are loaded, since they take what was free."""
-    if hasattr(module, "model"):
-        return
-    ranks, itemsize = Ranks.of(trainer), compute_dtype(trainer.precision).itemsize
+def check_scheduler(trainer: Trainer, state: RunState) -> None:
+    for config in trainer.lr_scheduler_configs if state.rounds > 1 else ():
+        require(
+            not isinstance(config.scheduler, OneCycleLR) or 0 < trainer.max_steps <= config.scheduler.total_steps,
+            "The number of steps in a run of several rounds is not known ahead. For OneCycleLR, set "
+            "trainer.max_steps, and give the scheduler total_steps=self.trainer.max_steps.",
+        )
+
+
+def check_memory(trainer: Trainer, state: RunState, *, builds: bool) -> None:
+    """Refuse a job that cannot fit."""
+    ranks, itemsize = state.ranks, compute_dtype(trainer.precision).itemsize
     on_gpu = ranks.device.type == "cuda"
     free = min(ranks.gather(free_memory(ranks.device) if on_gpu else host_memory() / trainer.num_devices))
     if trainer.state.fn == "fit":
         sharded = isinstance(trainer.strategy, CGPOStrategy)
-        Fit.of(module, data, itemsize, free, ranks=ranks.size, sharded=sharded).require()
-    if data.would_sample:
-        require_room_to_build(data, itemsize, free)
+        longest = int(state.store.sizes.max()) if state.is_open else longest_pair(state.corpus) if builds else 0
+        Fit.of(state.corpus.source, state.settings.model, longest, itemsize, free, ranks.size, sharded).require()
+    if builds:
+        require_room_to_build(state.corpus, itemsize, free)
 
 
 def _require_compiler(device: torch.device, options: ModelOptions, package: str) -> None:

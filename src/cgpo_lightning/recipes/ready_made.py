@@ -1,52 +1,80 @@
 """Pairs that the user brings: token ids, plain text, chat messages, or Step-DPO's columns."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from cgpo_lightning import method
 from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.pairs.branches import pair_text
-from cgpo_lightning.pairs.build import Build, ids_digest
 from cgpo_lightning.pairs.files import draft_tables
-from cgpo_lightning.pairs.forks import fork_positions
-from cgpo_lightning.pairs.prompts import HELD_OUT, OVER_LONG, read_ids
 from cgpo_lightning.pairs.schema import FLOATS, PAIR_SCHEMA, PARTS, SIDES, labelled_branches
-from cgpo_lightning.pairs.text_pairs import LAYOUTS, STEPS, from_text
-from cgpo_lightning.pairs.threshold import stage_threshold
 from cgpo_lightning.problems.problem import Problem, problem_id
+from cgpo_lightning.recipes.branches import pair_text
+from cgpo_lightning.recipes.corpus import Corpus
+from cgpo_lightning.recipes.forks import fork_positions
+from cgpo_lightning.recipes.interface import RECIPE_OPTIONS, Draft, Recipe
+from cgpo_lightning.recipes.options import DataOptions
+from cgpo_lightning.recipes.prompts import HELD_OUT, OVER_LONG, read_ids
+from cgpo_lightning.recipes.text_pairs import LAYOUTS, STEPS, from_text
+from cgpo_lightning.recipes.threshold import stage_threshold
+from cgpo_lightning.recipes.tools import Tools
+from cgpo_lightning.recipes.work import Lengths, Score, Train, Work
 from cgpo_lightning.sampling.forcing import teacher_force
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import digest
-from cgpo_lightning.storage.shards import Advance
+from cgpo_lightning.storage.shards import Advance, ids_digest
 from cgpo_lightning.storage.tables import Row, read_rows
 
-Draft = dict[str, Any]
-"""A row of DRAFT_SCHEMA."""
+
+@dataclass(frozen=True)
+class ReadyMade(Recipe):
+    """The rows of `data.pairs`. It takes every option, so that pairs can stand in for the data of any config."""
+
+    reads: ClassVar = {*RECIPE_OPTIONS}
+
+    def defaults(self, corpus: Corpus, *, lora: bool) -> dict[str, Any]:
+        """Rows of whole responses are trained on as the recipes that write them would."""
+        options = corpus.options
+        require(options.pairs, "The recipe ReadyMade needs data.pairs.")
+        require(
+            options.branches == "recut" or not options.fork_rule,
+            "data.fork_rule has no effect on data.pairs, which are forked already. Unset one of them.",
+        )
+        with suppress(CGPOError):  # a resumed run needs no such file, and a new one reports the fault when it builds
+            if any(row.get("branch_ids") for row in islice(read_rows(options.pairs or ""), 1)):
+                return super().defaults(corpus, lora=lora) | {"data.temperature": 0.7}
+        return {}
+
+    def describe(self, options: DataOptions) -> str:
+        return "on ready-made pairs"
+
+    def stages(self, options: DataOptions) -> list[str]:
+        return ["confidences"] if options.branches == "recut" else []
+
+    def grades(self, options: DataOptions) -> bool:
+        return False
+
+    def grow(self, tools: Tools) -> Iterator[pa.Table]:
+        pairs = read_pairs(tools)
+        try:
+            yield from draft_tables(_recut(tools, list(pairs)) if tools.options.branches == "recut" else pairs)
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise CGPOError(f"{tools.options.pairs}: a column has the wrong type ({first_line(error)}).") from None
+
+    def work(self, options: DataOptions, lengths: Lengths, count: float) -> Iterator[Work]:
+        yield Score("reference", count * (lengths.prompt + 2 * lengths.response))
+        yield Train(count, count * (lengths.prompt + 2 * lengths.response))
 
 
-def ready_made_drafts(build: Build) -> Iterator[pa.Table]:
-    """Cutting again is done before this returns, so that every rank takes part. Reading alone is left to the writer."""
-    require(
-        build.options.branches == "recut" or not build.options.fork_rule,
-        "data.fork_rule has no effect on data.pairs, which are forked already. Unset one of them.",
-    )
-    pairs = _read(build)
-    return _tables(list(_recut(build, list(pairs))) if build.options.branches == "recut" else pairs, build)
-
-
-def _tables(pairs: Iterable[Draft], build: Build) -> Iterator[pa.Table]:
-    try:
-        yield from draft_tables(pairs)
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise CGPOError(f"{build.options.pairs}: a column has the wrong type ({first_line(error)}).") from None
-
-
-def _read(build: Build) -> Iterator[Draft]:
-    options, responder, empty = build.options, build.responder, True
+def read_pairs(tools: Tools) -> Iterator[Draft]:
+    options, responder = tools.options, tools.responder
     assert options.pairs
+    row = None
     for row in islice(read_rows(options.pairs), options.limit):
         built_whole = options.branches == "full" and len(row.get("prefix_ids") or ()) == row.get("prompt_length")
         require(
@@ -54,12 +82,24 @@ def _read(build: Build) -> Iterator[Draft]:
             f"{row.where}: data.branches={options.branches} needs Step-DPO's columns ({STEPS}), or data.problems.",
         )
         as_ids = any(row.get(f"{part}_ids") is not None for part in (*PARTS, "branch"))
-        pair, empty = _from_ids(row, responder) if as_ids else from_text(row, options, responder), False
-        cause = _fault(pair, responder) or (
-            HELD_OUT if build.held_out & {pair["problem_id"], _loose_id(pair)} else None
-        )
+        pair = _from_ids(row, responder) if as_ids else from_text(row, options, responder)
+        pair |= {name: _numbers(row, name, pair) for name in ("branch_weights", "branch_scores")}
+        held_out = tools.held_out & {pair["problem_id"], _loose_id(pair)}
+        cause = _fault(pair, responder) or (HELD_OUT if held_out else None)
         yield {"dropped": cause} if cause else pair
-    require(not empty, f"{options.pairs} has no rows. {LAYOUTS}")
+    require(row is not None, f"{options.pairs} has no rows. {LAYOUTS}")
+
+
+def _numbers(row: Row, column: str, pair: Draft) -> list[float] | None:
+    if (values := row.structured(column)) in (None, ""):
+        return None
+    require(
+        isinstance(values, list)
+        and len(values) == len(labelled_branches(pair))
+        and all(isinstance(value, int | float) and math.isfinite(value) for value in values),
+        f"{row.where}: `{column}` must list one finite number for each branch. Correct it, or leave it out.",
+    )
+    return values
 
 
 def _loose_id(pair: Draft) -> str | None:
@@ -112,9 +152,9 @@ def _listed_branches(row: Row, responder: Responder) -> Draft:
     return columns
 
 
-def _recut(build: Build, pairs: list[Draft]) -> Iterator[Draft]:
+def _recut(tools: Tools, pairs: list[Draft]) -> Iterator[Draft]:
     """Step-DPO-Confidence: cut the given steps before their least confident token, and each branch at τ."""
-    options, responder = build.options, build.responder
+    options, responder = tools.options, tools.responder
     yield from (pair for pair in pairs if "dropped" in pair)
     pairs = [pair for pair in pairs if "dropped" not in pair]
     if not pairs:
@@ -132,16 +172,16 @@ def _recut(build: Build, pairs: list[Draft]) -> Iterator[Draft]:
         return pa.table({"confidences": pa.array(rows, FLOATS)})  # of the steps, the chosen and the rejected branch
 
     content = ids_digest(pair[f"{part}_ids"] for pair in pairs for part in PARTS)
-    key = responder.identity(build.cache), content, digest(starts), options.temperature
-    stage = build.run(build.stage("confidences", key, len(pairs)), measure)
+    key = responder.identity(tools.corpus.cache), content, digest(starts), options.temperature
+    stage = tools.run(tools.stage("confidences", key, len(pairs)), measure)
     responder.release()
-    threshold = build.summary.threshold = stage_threshold(stage, options.stop_quantile)
-    build.summary.stop_quantile = options.stop_quantile
+    threshold = tools.summary.threshold = stage_threshold(stage, options.stop_quantile)
+    tools.summary.stop_quantile = options.stop_quantile
     measured = (values for table in stage.tables() for values in table[0].to_pylist())
     for pair, start, values in zip(pairs, starts, measured, strict=True):
         end = len(pair["prefix_ids"]) - start
         positions = fork_positions(options.fork_rule, values[:end], str(options.pairs)) if end else [0]
-        build.summary.drop("with no place to fork", not positions)
+        tools.summary.drop("with no place to fork", not positions)
         for side in SIDES:
             begin, end = end, end + len(pair[f"{side}_ids"])
             pair[f"{side}_ids"] = pair[f"{side}_ids"][: method.step_length(values[begin:end], threshold)]

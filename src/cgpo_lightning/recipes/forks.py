@@ -10,13 +10,13 @@ import torch
 
 from cgpo_lightning import method
 from cgpo_lightning.errors import require
-from cgpo_lightning.pairs.build import Build
 from cgpo_lightning.rewards import Fork
 from cgpo_lightning.sampling.draw import softmax, top_tokens
 from cgpo_lightning.sampling.forcing import teacher_force
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.shards import Advance, Stage
+lazy from cgpo_lightning.recipes.tools import Tools
 
 
 class Place(NamedTuple):
@@ -47,44 +47,48 @@ def find_candidates(responder: Responder, prefixes: list[list[int]], temperature
 
 
 class Forks:
-    def __init__(self, build: Build, responses: Container[int]) -> None:
-        """The forks that the rule picks in these of a build's responses."""
-        self.build, self.places, self._stored = build, list[Place](), True
-        tables = build.samples.tables(["confidences", "candidate_ids"])
+    def __init__(self, tools: Tools, samples: Stage, responses: Container[int]) -> None:
+        """The forks that the rule picks in these of the samples."""
+        self.tools, self._samples = tools, samples
+        self.places: list[Place] = []
+        self._stored = True
+        """Whether the samples hold the candidates at every fork."""
+        tables = self._samples.tables(["confidences", "candidate_ids"])
         sampled = (row.values() for table in tables for row in table.to_pylist())
-        for index, (prompt, (confidences, top_ids)) in enumerate(zip(build.prompts, sampled, strict=True)):
+        for index, (prompt, (confidences, top_ids)) in enumerate(zip(tools.prompts, sampled, strict=True)):
             if index in responses:
-                positions = fork_positions(build.options.fork_rule, confidences, prompt.problem.where)
+                positions = fork_positions(tools.options.fork_rule, confidences, prompt.problem.where)
                 self.places += [Place(index, position, n) for n, position in enumerate(positions)]
                 self._stored &= bool(top_ids) and positions == [np.argmin(confidences)]  # where the top tokens are from
-                build.summary.drop("with no place to fork", not positions)
+                tools.summary.drop("with no place to fork", not positions)
 
-    @cached_property
     def key(self) -> tuple[str, str]:
-        """Names the forks and their candidates by content. Asking for it finds the candidates."""
-        build, everywhere = self.build, len(self.places) == len(self.build.prompts)
-        content = build.content(build.samples, ["ids", "candidate_ids"])
+        """A cache key for the forks. It runs the stage that finds their candidates."""
         if self._stored:
-            return build.samples.folder.name, content if everywhere else digest(content, self.places)
-        return self._found.folder.name, build.content(self._found, ["candidate_ids"])
+            everywhere = len(self.places) == self._samples.rows
+            content = self._samples.content(["ids", "candidate_ids"])
+            return self._samples.folder.name, content if everywhere else digest(content, self.places)
+        return self._found.folder.name, self._found.content(["candidate_ids"])
 
     def read(self, span: range, count: int) -> list[Fork]:
         """With `count` candidates each."""
-        build, forks, names = self.build, [], ["candidate_ids", "candidate_probabilities"]
+        tools = self.tools
+        forks = []
+        names = ["candidate_ids", "candidate_probabilities"]
         table = self.samples(span, names) if self._stored else self._found.read(span, names)
         for (place, ids), columns in zip(self._starts(span), table.to_pylist(), strict=True):
-            prompt = build.prompts[place.response]
-            limit = build.responder.response_limit(len(prompt.ids), build.options.max_new_tokens)
+            prompt = tools.prompts[place.response]
+            limit = tools.responder.response_limit(len(prompt.ids), tools.options.max_new_tokens)
             forks.append(
                 Fork(
                     problem=prompt.problem,
                     prompt_ids=prompt.ids.tolist(),
                     response_ids=ids,
                     **{name: values[:count] for name, values in columns.items()},
-                    responder=build.responder,
-                    temperature=build.options.temperature,
+                    responder=tools.responder,
+                    temperature=tools.options.temperature,
                     tokens_left=limit - len(ids) - 1,
-                    seed=prompt.seed(build.seed, f"fork {place.number}" if place.number else "fork"),
+                    seed=prompt.seed(tools.options.seed, f"fork {place.number}" if place.number else "fork"),
                 )
             )
         return forks
@@ -96,13 +100,13 @@ class Forks:
 
     def samples(self, span: range, columns: list[str]) -> pa.Table:
         """The row of the samples stage that each fork is in."""
-        return self.build.samples.take([self.places[index].response for index in span], columns)
+        return self._samples.take([self.places[index].response for index in span], columns)
 
     def _responses(self, span: range) -> list[dict[str, Any]]:
         """The columns of a pairs file that describe each fork's whole response."""
         table = self.samples(span, ["ids", "confidences"]).rename_columns(["response_ids", "confidences"])
         return table.append_column(
-            "sample", [[self.build.prompts[self.places[i].response].sample for i in span]]
+            "sample", [[self.tools.prompts[self.places[i].response].sample for i in span]]
         ).to_pylist()
 
     def _starts(self, span: range) -> list[tuple[Place, list[int]]]:
@@ -112,13 +116,13 @@ class Forks:
 
     @cached_property
     def _found(self) -> Stage:
-        build = self.build
+        tools = self.tools
 
         def find(span: range, advance: Advance) -> pa.Table:
-            prefixes = [[*build.prompts[place.response].ids, *ids] for place, ids in self._starts(span)]
-            table = find_candidates(build.responder, prefixes, build.options.temperature, build.stored_candidates)
+            prefixes = [[*tools.prompts[place.response].ids, *ids] for place, ids in self._starts(span)]
+            table = find_candidates(tools.responder, prefixes, tools.options.temperature, tools.stored_candidates)
             advance(len(span))
             return table
 
-        key = build.samples.folder.name, build.content(build.samples, ["ids"]), digest(self.places)
-        return build.run(build.stage("candidates", key, len(self.places)), find)
+        key = self._samples.folder.name, self._samples.content(["ids"]), digest(self.places)
+        return tools.run(tools.stage("candidates", key, len(self.places)), find)

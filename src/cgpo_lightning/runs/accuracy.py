@@ -1,14 +1,12 @@
 """Accuracy on the validation problems, measured with the weights that are being trained."""
 
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch.distributed.fsdp import FSDPModule
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.evaluation.answering import Answering, Question
@@ -16,16 +14,14 @@ from cgpo_lightning.evaluation.results import brevity_warning, grading_columns, 
 from cgpo_lightning.evaluation.statistics import Outcome, Outcomes, accuracy, best_by_cross_validation, difference
 from cgpo_lightning.grading import Grader, grader_name
 from cgpo_lightning.log import log
-from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.progress import Progress
 from cgpo_lightning.run import Run
-from cgpo_lightning.sampling.responder import Responder, make_sampler
+from cgpo_lightning.sampling.responder import Responder
+from cgpo_lightning.stopping import signals, stop_if_signalled
 from cgpo_lightning.storage.atomic import atomic, write_json
 from cgpo_lightning.storage.tables import read_rows, write_jsonl
 from cgpo_lightning.training.ranks import Ranks
-from cgpo_lightning.training.sharding import unsharded
 
 
 def measure(
@@ -35,20 +31,23 @@ def measure(
     ranks: Ranks,
     output: Path | None,
     when: str,
-    model: LanguageModel | None = None,
 ) -> dict[str, float]:
-    """Greedy accuracy and mean response length of `model`, or else of the stored policy. `when` is for the log."""
+    """Greedy accuracy and mean response length, or nothing if a signal came first. `when` is for the log."""
     share = problems[ranks.rank :: ranks.size]
     questions = [Question(problem.id, ids) for problem, ids in zip(share, responder.prompt_ids(share), strict=True)]
+    answering = Answering(max_new_tokens=max_new_tokens)
+    found = {}
     with (
-        _decoding_with(responder, model, ranks),
+        responder.decoding(),
         Progress("accuracy", len(share), shown=ranks.rank == 0) as bar,
+        closing(answering(responder, enumerate(questions))) as finished,
     ):
-        answering = Answering(max_new_tokens=max_new_tokens)
-        found = {}
-        for index, answer in answering(responder, enumerate(questions)):
+        for index, answer in takewhile(lambda _: not signals.received, finished):
             found[index] = answer
             bar.update()
+    stop_if_signalled()
+    if ranks.any(len(found) < len(share)):
+        return {}
     answers = [found[index] for index in range(len(share))]
     golds = [problem.gold for problem in share]
     with Grader() as grader:
@@ -119,22 +118,3 @@ def conclude(run: Run, final: Path, step: int, *, chosen_by_accuracy: bool = Fal
     outcome |= {"step": step, "beats_start": own > result.before.value}
     write_json(run.outcome, outcome)
     return outcome
-
-
-@contextmanager
-def _decoding_with(responder: Responder, model: LanguageModel | None, ranks: Ranks) -> Iterator[None]:
-    try:
-        if model is None:
-            yield
-        else:
-            with (
-                torch.no_grad(),
-                torch.compiler.set_stance("force_eager"),
-                unsharded(model, ranks),
-                model.compute_weights(),
-            ):  # the sampler is made last, since its cache takes the memory that these leave
-                responder.sampler = make_sampler(model, responder.slots, graphs=not isinstance(model, FSDPModule))
-                yield
-    finally:
-        responder.release()
-        release_memory()

@@ -4,13 +4,16 @@ The most probable tokens at the position of the lowest confidence are stored too
 the forks stage a forward pass whenever the fork rule picks that position.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from cgpo_lightning.pairs.prompts import Prompt
 from cgpo_lightning.pairs.schema import FLOATS, IDS
+from cgpo_lightning.recipes.options import DataOptions
+from cgpo_lightning.recipes.prompts import Prompt
+from cgpo_lightning.recipes.work import Decode, Lengths, Score, Work
 from cgpo_lightning.sampling.forcing import rescore
 from cgpo_lightning.sampling.interface import Completion, Decoding, Request, usage_of
 from cgpo_lightning.sampling.responder import Responder
@@ -43,6 +46,13 @@ def sample_responses(
         responses = [prompt.response_ids.tolist() for prompt in given if prompt.response_ids is not None]
         scored = rescore(responder.model, [prompt.ids for prompt in given], responses, decoding)
         yield from zip(span, map(_row, scored), strict=True)
+
+
+def sampling_work(options: DataOptions, lengths: Lengths, count: float) -> Work:
+    if options.samples:
+        return Score("confidences", count * (lengths.own_prompt + lengths.response))
+    sharing = math.ceil(options.samples_per_problem / options.rounds)
+    return Decode("samples", count, lengths.response, lengths.own_prompt / sharing)
 
 
 def _row(completion: Completion) -> dict[str, Any]:

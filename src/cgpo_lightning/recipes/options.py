@@ -5,19 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from cgpo_lightning.errors import require
+from cgpo_lightning.errors import AUTO, require
 from cgpo_lightning.method import ForkRule
 from cgpo_lightning.models.source import Quantization
 from cgpo_lightning.problems.checker import checker_name
 from cgpo_lightning.problems.task import DEFAULT_NEW_TOKENS, Task
+from cgpo_lightning.recipes.interface import Recipe
 from cgpo_lightning.rewards import Reward
+from cgpo_lightning.rewards.interface import describe_instance
 from cgpo_lightning.sampling.client import check_url
 from cgpo_lightning.storage.tables import InMemory, plain_value
 
 MAX_SAMPLES_PER_PROBLEM = 4096
-AUTO: Any = None
-"""The default of an option whose value depends on the recipe."""
-DEPEND_ON_THE_RECIPE = ("rounds", "temperature", "candidates", "pairs_per_step")
 
 
 @dataclass(kw_only=True)
@@ -29,9 +28,11 @@ class DataOptions(Task):
     """Ready-made pairs, as token ids or text, in place of problems."""
     samples: str | None = None
     """Responses that another engine sampled, in place of the first stage."""
+    recipe: Recipe | None = None
+    """The class that makes the rows to train on. By default ReadyMade with data.pairs, Paper with data.reward, and
+    else Verified."""
     reward: Reward | None = None
-    """What ranks the candidates at a fork, for the paper's method, such as RolloutReward or ASPRML. With no reward,
-    the model trains on its own responses that match the answers (the verified recipe)."""
+    """What ranks the candidates at a fork, for the paper's method, such as RolloutReward or ASPRML."""
     rounds: int = AUTO
     """Divide the samples into this many rounds, each made by the model that the round before trained. By default 1
     with a reward, and else up to 8."""
@@ -49,12 +50,12 @@ class DataOptions(Task):
     fork_rule: ForkRule | None = None
     """A function from a response's confidences to the position, or positions, to fork at. By default, the least
     confident token."""
-    stop_quantile: float = 0.02
-    """The share of sampled tokens under the confidence threshold. Raising it shortens branches."""
-    branches: Literal["step", "full", "recut"] = "step"
-    """step is CGPO, or Step-DPO on its data. full runs both branches to their end (plain DPO). recut cuts Step-DPO's
-    pairs again by the policy's confidence."""
-    seed: int | None = None
+    stop_quantile: float = AUTO
+    """The share of sampled tokens under the confidence threshold, by default 0.02. Raising it shortens branches."""
+    branches: Literal["step", "full", "recut"] = AUTO
+    """step, the default, is CGPO, or Step-DPO on its data. full runs both branches to their end (plain DPO). recut
+    cuts Step-DPO's pairs again by the policy's confidence."""
+    seed: int = AUTO
     """For building and for the validation split. By default the run's; set it to let training seeds share pairs."""
     pairs_per_step: int = AUTO
     """Pairs in an optimizer step, over all devices. By default 128, or from 8 up for the verified recipe."""
@@ -84,8 +85,6 @@ class DataOptions(Task):
                 self.problems = list(map(str, value))
             elif not isinstance(value, str | None):
                 setattr(self, name, str(value) if isinstance(value, Path) else InMemory.of(value, f"data.{name}"))
-        self.temperature = (0.3 if self.verified else 0.7) if self.temperature is None else self.temperature
-        self.candidates = (2 if self.verified else 8) if self.candidates is None else self.candidates
         require(self.fork_rule is None or callable(self.fork_rule), "data.fork_rule must be a function.")
         for name in (
             "rounds",
@@ -102,12 +101,13 @@ class DataOptions(Task):
             self.samples_per_problem <= MAX_SAMPLES_PER_PROBLEM,
             f"data.samples_per_problem={self.samples_per_problem} is over the limit of {MAX_SAMPLES_PER_PROBLEM}.",
         )
-        least = 0 if self.verified else 2
         require(
-            self.candidates >= least, f"data.candidates={self.candidates} leaves no token to reject; use 2 or more."
+            self.candidates is None or self.candidates >= (2 if self.reward else 0),
+            f"data.candidates={self.candidates} leaves no token to reject; use 2 or more.",
         )
         require(
-            self.candidates or not self.fork_rule, "data.fork_rule has no effect with data.candidates=0. Unset one."
+            self.candidates != 0 or not self.fork_rule,
+            "data.fork_rule has no effect with data.candidates=0. Unset one.",
         )
         require(
             self.rounds in (None, 1) or not (self.pairs or self.samples),
@@ -116,10 +116,13 @@ class DataOptions(Task):
         if self.server is not None:
             check_url(self.server, "data.server")
             require(not self.pairs, "data.server has no effect on data.pairs, which need no sampling. Unset one.")
-        require(0 < self.temperature < math.inf, f"data.temperature={self.temperature} must be above 0, such as 0.7.")
+        require(
+            self.temperature is None or 0 < self.temperature < math.inf,
+            f"data.temperature={self.temperature} must be above 0, such as 0.7.",
+        )
         for name, example in (("stop_quantile", 0.02), ("validation_fraction", 0.1)):
             value = getattr(self, name)
-            require(0 <= value < 1, f"data.{name}={value} must be at least 0 and under 1, such as {example}.")
+            require(0 <= (value or 0) < 1, f"data.{name}={value} must be at least 0 and under 1, such as {example}.")
         super().__post_init__()
         require(
             self.branches != "recut" or self.pairs,
@@ -129,24 +132,25 @@ class DataOptions(Task):
             self.reward is None or isinstance(self.reward, Reward),
             f"data.reward={self.reward!r} is not a reward. Pass an instance, such as RolloutReward().",
         )
+        require(
+            self.recipe is None or isinstance(self.recipe, Recipe),
+            f"data.recipe={self.recipe!r} is not a recipe. Pass an instance, such as Verified().",
+        )
 
     @property
     def problem_sources(self) -> list[str]:
         return [self.problems] if isinstance(self.problems, str) else self.problems or []
 
     @property
-    def verified(self) -> bool:
-        """Whether the verified recipe builds the pairs."""
-        return not (self.reward or self.pairs)
+    def sources(self) -> list[str | None]:
+        return [*self.problem_sources, self.pairs, self.samples, self.validation_problems]
 
     def as_plain_values(self) -> dict[str, Any]:
         """For loggers and checkpoints, which take no objects."""
-        values = vars(self)
-        rule = getattr(self.fork_rule, "__name__", type(self.fork_rule).__name__) if self.fork_rule else None
-        values = {
-            name: plain_value(value, f"data.{name}")
-            for name, value in values.items()
-            if name not in ("reward", "fork_rule", "checker")
+        objects: dict[str, Any] = {
+            "recipe": self.recipe and describe_instance(self.recipe),
+            "reward": self.reward and self.reward.description(),
+            "fork_rule": self.fork_rule and getattr(self.fork_rule, "__name__", type(self.fork_rule).__name__),
+            "checker": self.checker and checker_name(self.checker),
         }
-        values["checker"] = self.checker and checker_name(self.checker)
-        return values | {"reward": self.reward and self.reward.description(), "fork_rule": rule}
+        return {name: plain_value(value, f"data.{name}") for name, value in (vars(self) | objects).items()}

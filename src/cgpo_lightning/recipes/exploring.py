@@ -1,0 +1,143 @@
+"""Growing each problem's tree of responses, where a problem's next request follows from its own verdicts.
+
+All problems share one stream of the sampler, so none waits for another. A fork starts from the pages of its parent.
+"""
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cgpo_lightning.grading import Grader, Verdicts
+from cgpo_lightning.pairs.schema import IDS
+from cgpo_lightning.recipes.prompts import Prompt
+from cgpo_lightning.sampling.interface import Alternatives, Completion, Decoding, Request
+from cgpo_lightning.sampling.responder import Responder
+from cgpo_lightning.storage.shards import Advance
+lazy from cgpo_lightning.recipes.options import DataOptions
+
+RESPONSES_SCHEMA = pa.schema({"responses": pa.list_(pa.struct({"ids": IDS, "given": pa.int32(), "score": "double"}))})
+_MOST_IN_GRADING = 64
+_LEAST_PART = 16
+
+
+@dataclass(frozen=True)
+class Start:
+    """A request for one response."""
+
+    ids: Sequence[int] = ()
+    """The tokens that it begins with. To fork a response, give its start and then another token."""
+    priority: float = 0
+    """Of the requests of all problems, the lowest goes first. This decides which are made before the budget ends."""
+
+
+@dataclass
+class Response:
+    ids: list[int]
+    given: int
+    """How many of the first ids came from the Start."""
+    score: float = 0
+    """The grader's. A response that was cut off scores 0, since it would teach the model not to finish."""
+    alternatives: list[Alternatives] = field(default_factory=list)
+    """For each token after the given ones. Only the explorer sees these, since they are not stored."""
+
+    @property
+    def right(self) -> bool:
+        return self.score == 1
+
+
+Explorer = Callable[[Prompt], Generator[Start, Response]]
+
+
+@dataclass
+class _Tree:
+    prompt: Prompt
+    starts: Generator[Start, Response]
+    responses: list[Response] = field(default_factory=list)
+    """The last one may be under way."""
+
+
+class Exploration:
+    def __init__(
+        self, responder: Responder, grader: Grader, options: DataOptions, budget: float | None, advance: Advance
+    ) -> None:
+        self.responder, self.grader, self.options, self.advance = responder, grader, options, advance
+        self.tokens_left = np.inf if budget is None else budget
+        """Less all that the requests under way may still generate, so that the budget is never overrun."""
+        self.ready: list[tuple[float, int, _Tree]] = []
+        self.grading = deque[tuple[_Tree, Verdicts]]()
+        self.arrivals = count()
+
+    def run(self, explorer: Explorer, prompts: Sequence[Prompt], decoding: dict[str, Any]) -> pa.Table:
+        trees = [_Tree(prompt, explorer(prompt)) for prompt in prompts]
+        for tree in trees:
+            self._ask(tree, None)
+        stream = self.responder.stream(self._requests(), Decoding(stop_ids=self.responder.stop_ids, **decoding))
+        for (tree, limit), [completion] in stream:
+            assert completion
+            self.tokens_left += limit - len(completion.ids)
+            self._extend(tree, completion)
+        while self.grading:
+            self._settle()
+        for *_, tree in self.ready:  # the budget ended before these did
+            tree.responses.pop()
+        rows = [[vars(response) for response in tree.responses] for tree in trees]
+        return pa.table([rows], schema=RESPONSES_SCHEMA)
+
+    def _requests(self) -> Iterator[tuple[tuple[_Tree, int], list[Request]] | None]:
+        """Verdicts are collected by these counts, and not as they arrive, so that timing cannot change the result."""
+        while True:
+            while self.grading and (not self.ready or len(self.grading) > _MOST_IN_GRADING):
+                self._settle()
+            if not self.ready or self.tokens_left < 1:
+                yield None
+                continue
+            *_, tree = heapq.heappop(self.ready)
+            ids = tree.responses[-1].ids
+            # Near the budget's end, responses are asked for in parts. Whole ones would reserve it all for a few rows.
+            limit = int(min(self._room(tree), max(_LEAST_PART, self.tokens_left / 128), self.tokens_left))
+            self.tokens_left -= limit
+            seed = tree.prompt.seed(self.options.seed, f"response {len(tree.responses)} from {len(ids)}")
+            yield (tree, limit), [Request([*tree.prompt.ids, *ids], limit, seed, begun=len(ids))]
+
+    def _room(self, tree: _Tree) -> int:
+        limit = self.responder.response_limit(len(tree.prompt.ids), self.options.max_new_tokens)
+        return limit - len(tree.responses[-1].ids)
+
+    def _extend(self, tree: _Tree, completion: Completion) -> None:
+        self.responder.usage["tokens"] += len(completion.ids)
+        response = tree.responses[-1]
+        response.ids += self.responder.closed(completion.ids, completion.finish)
+        response.alternatives += completion.alternatives
+        self._go_on(tree, -np.inf, ended=completion.finish == "stop")
+
+    def _go_on(self, tree: _Tree, priority: float, *, ended: bool = False) -> None:
+        """Queue the tree's last response for more tokens or, if it has ended, for its verdict."""
+        ids = tree.responses[-1].ids
+        ended = ended or not self.responder.stop_ids.isdisjoint(ids[-1:])
+        if not ended and self._room(tree) > 0:
+            heapq.heappush(self.ready, (priority, next(self.arrivals), tree))
+            return
+        self.responder.usage.update(sequences=1, cut_off=not ended)
+        text = self.responder.response_text(tree.prompt.ids, ids) if ended else ""
+        self.grading.append((tree, self.grader.submit([text], [tree.prompt.problem.gold])))
+
+    def _settle(self) -> None:
+        tree, verdicts = self.grading.popleft()
+        response = tree.responses[-1]
+        [response.score] = map(float, verdicts.result())
+        self._ask(tree, response)
+
+    def _ask(self, tree: _Tree, last: Any) -> None:
+        try:
+            start = tree.starts.send(last)
+        except StopIteration:
+            self.advance(1)
+            return
+        tree.responses.append(Response(list(start.ids), given=len(start.ids)))
+        self._go_on(tree, start.priority)
