@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from cgpo_lightning.storage.source_code import globals_of, is_users, members_of, reached_by, syntax_of
+from cgpo_lightning.storage.source_code import Assigned, globals_of, is_users, members_of, reached_by, syntax_of
 
 _GENERATED = re.compile("__annotate__|__create_fn__|^<lambda>$")  # for annotations, dataclasses and named tuples
 
@@ -28,12 +28,16 @@ class Unidentifiable(Exception):
 
 def fingerprint(value: Any, *, strict: bool = True) -> str:
     """Other libraries count by name. Without `strict`, what cannot be read counts by its type."""
-    return _Hasher(strict).hash(value)
+    hasher = _Hasher()
+    found = hasher.hash(value)
+    if strict and hasher.unread:
+        raise Unidentifiable(f"it holds a {hasher.unread[0].__name__}")
+    return found
 
 
 class _Hasher:
-    def __init__(self, strict: bool) -> None:
-        self.strict = strict
+    def __init__(self) -> None:
+        self.unread: list[type] = []
         self.seen: dict[int, tuple[str, Any]] = {}
         """Each object's hash. The object is held too, so that no other one gets its id."""
         self.definitions = 0
@@ -41,6 +45,11 @@ class _Hasher:
     def hash(self, value: Any) -> str:
         if type(value) in (type(None), bool, int, float, complex, str):
             return hex(value) if type(value) is int else ascii(value)
+        if type(value) is Assigned:  # such as a client, which counts as the code that made it
+            unread = len(self.unread)
+            own = self.hash(value.value)
+            is_state, self.unread = len(self.unread) > unread, self.unread[:unread]
+            return self.hash([own, value.code]) if is_state else own
         if id(value) not in self.seen:
             self.seen[id(value)] = f"inside a {type(value).__name__}", value  # what a cycle leads back to
             content = value if type(value) is bytes else repr(list(map(self.hash, self._parts(value)))).encode()
@@ -76,9 +85,8 @@ class _Hasher:
         try:
             reduce = copyreg.dispatch_table.get(type(value))
             parts = reduce(value) if reduce else value.__reduce_ex__(4)
-        except Exception as error:  # each library refuses in its own way
-            if self.strict:
-                raise Unidentifiable(f"it holds a {type(value).__name__}") from error
+        except Exception:  # each library refuses in its own way
+            self.unread.append(type(value))
             return [type(value)]
         return [list(part) if isinstance(part, Iterator) else part for part in parts]
 

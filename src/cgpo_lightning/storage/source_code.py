@@ -5,19 +5,30 @@ import dis
 import importlib.util
 import linecache
 import pkgutil
+import re
 import site
 import sys
 import sysconfig
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _LIBRARIES = [Path(__file__).parents[1].resolve(), *(Path(folder).resolve() for folder in _INSTALLED)]
+_NEW_IN_EACH_PROCESS = re.compile(r"\b(?:mk[ds]temp|\w*Temporary\w+|uuid[14]|getpid|time|perf_counter|now)\(")
+
+
+@dataclass(frozen=True)
+class Assigned:
+    """A module's variable, with the statements that it was made by."""
+
+    value: Any
+    code: list[ast.stmt]
 
 
 def is_users(file: str | None) -> bool:
@@ -36,6 +47,9 @@ def syntax_of(code: CodeType) -> list[Any]:
         compiled = _nested(compile(tree, code.co_filename, "exec", dont_inherit=True))
         namesakes = [c for c in compiled if (c.co_name, c.co_firstlineno) == (code.co_name, code.co_firstlineno)]
         nodes = [node for node in ast.walk(tree) if _first_line(node) == code.co_firstlineno]
+        for node in nodes:  # a checker's limits change no verdict
+            decorators = getattr(node, "decorator_list", [])
+            decorators[:] = [found for found in decorators if "checker_options(" not in ast.unparse(found)]
         return [nodes, namesakes.index(code)]  # a line can hold several lambdas
     return [(c.co_code, c.co_names, [x for x in c.co_consts if type(x) is not CodeType]) for c in _nested(code)]
 
@@ -74,11 +88,36 @@ def _is_users_package(name: str) -> bool:
 
 
 def globals_of(names: Iterable[str], scope: dict[str, Any]) -> dict[str, Any]:
+    """State that differs in each process, such as a temporary folder, counts as the code that makes it."""
     found = {}
+    linecache.checkcache(file := scope.get("__file__") or "")
+    made_by = _assignments("".join(linecache.getlines(file))) if is_users(file) else {}
     for name in sorted(name for name in names if name in scope and name.isidentifier() and not name.startswith("__")):
         with suppress(ImportError):  # a lazy import of something that is not installed
             found[name] = eval(name, scope)  # unlike a look-up in the dict, this carries out a lazy import
+        if name in found and (code := made_by.get(name)):
+            is_new = any(
+                not isinstance(s, ast.FunctionDef) and _NEW_IN_EACH_PROCESS.search(ast.unparse(s)) for s in code
+            )
+            found[name] = code if is_new else Assigned(found[name], code)
     return found
+
+
+@lru_cache(maxsize=64)
+def _assignments(source: str) -> dict[str, list[ast.stmt]]:
+    """For each variable that a module assigns at its top level: that statement, and the earlier ones that it reads."""
+    made_by: dict[str, list[ast.stmt]] = {}
+    functions: dict[str, list[ast.stmt]] = {}
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        for statement in ast.parse(source).body:
+            if isinstance(statement, ast.FunctionDef):
+                functions[statement.name] = [statement]
+            elif isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+                names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+                read = (earlier for name in names for earlier in (functions | made_by).get(name.id, ()))
+                code = list(dict.fromkeys([*read, statement]))
+                made_by |= {name.id: code for name in names if isinstance(name.ctx, ast.Store)}
+    return made_by
 
 
 def members_of(module: ModuleType) -> dict[str, Any]:
