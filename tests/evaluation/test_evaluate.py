@@ -101,7 +101,7 @@ def test_named_benchmarks_read_their_real_layouts(monkeypatch):
         "private_test_cases": "[]",
         "metadata": "{}",
     }
-    monkeypatch.setattr("datasets.load_dataset", load_dataset)
+    monkeypatch.setattr("cgpo_lightning.storage.tables.load_dataset", load_dataset)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, repo_type: tiny.write_jsonl(name, [code]))
     counts = {
         "GSM8K": 1,

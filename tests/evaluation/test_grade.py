@@ -22,6 +22,7 @@ def save(path, rows):
 def load(path):
     rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
     assert all(row.pop("grader").startswith("built-in") and row.pop("gold_id") for row in rows if "correct" in row)
+    assert all(row.pop("score") == row["correct"] for row in rows if "correct" in row)
     return rows
 
 

@@ -8,8 +8,6 @@ import pytest
 
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.grading import Grader, symbolic
-from cgpo_lightning.grading.answers import find_answer
-from cgpo_lightning.grading.verdicts import compare, read_gold_answer
 
 ENDLESS = r"\boxed{9^{9^{9^{9}}} + 1}"
 
@@ -42,7 +40,6 @@ RIGHT = [
     (r"\boxed{1 + x^2 + 2x}", "$(x+1)^2$"),
     (r"$\boxed{2}$ and $\boxed{1}$", "1, 2"),
     ("The answer is 5 or 3", "3 and 5"),
-    ("It is 10 - 4", "6"),
     ("The answer is 1000", "1\u00a0000"),
     ("The answer is -$5.", "-5"),
     ("The answer is 18<|im_end|>", "18"),
@@ -69,6 +66,7 @@ WRONG = [
     ("The answer is 1/2", "2"),
     (r"The answer is 2\sqrt{3}", "2"),
     ("It is 10 - 4", "4"),
+    ("It is 10 - 4", "6"),
     ("It is 4, so in all 5", "4"),
     ("The answer is 5", "He has 5, less 1.\n#### 4"),
     (r"\boxed{4} or \boxed{5}", "5"),
@@ -108,7 +106,7 @@ def test_verdicts_on_plain_numbers_equal_math_verifys():
     for gold, number, form in itertools.product(numbers, numbers, forms):
         if "$" in form and number.startswith("-"):
             continue
-        verdicts.append(compare(read_gold_answer(gold), find_answer(form.format(number))))
+        verdicts += grade(Grader(), [(form.format(number), gold)])
         assert verdicts[-1] is checker.equal(f"${gold}$", f"${number}$"), (gold, form.format(number))
     checker.close()
     assert set(verdicts) == {True, False}
@@ -140,7 +138,7 @@ def test_helper_killed_from_outside_is_an_error_and_not_a_wrong_answer():
         grade(grader, [("2^2", "4")])
         helpers()[0].kill()
         with pytest.raises(CGPOError, match="helper process ended"):
-            grade(grader, [("2^2", "4")])
+            grade(grader, [("3^2", "4")])
 
 
 def test_unguarded_script_runs_once_and_leaves_nothing_when_killed(tmp_path):

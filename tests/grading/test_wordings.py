@@ -3,6 +3,7 @@
 import json
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.grading import Grader, require_judgeable
+from cgpo_lightning.problems.task import read_problems
 
 # A response, the gold answers that it matches, and those that it does not.
 CASES = [
@@ -87,6 +89,14 @@ CASES = [
     ("The answer is $2k+2$.", ["2+2k"], ["2002"]),
     ("D is incorrect.", [], ["D"]),
 ]
+NOT_READ = [
+    "Final answer: fifty",
+    "36 is 15% of 240.",
+    "The tank holds 24 L of water, which is 3/5 of 40.",
+    r"\boxed{\pm 7}",
+    "April comes after March.",
+]
+"""The right responses of wordings.jsonl that count as wrong. No wrong one passes."""
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +109,13 @@ def test_known_verdicts(grader):
     cases = [(response, gold, gold in right) for response, right, wrong in CASES for gold in (*right, *wrong)]
     verdicts = grader.grade([case[0] for case in cases], [{"answer": case[1]} for case in cases])
     assert [case for case, verdict in zip(cases, verdicts, strict=True) if verdict != case[2]] == []
+
+
+def test_wordings_with_their_questions(grader):
+    problems = read_problems(str(Path(__file__).with_name("wordings.jsonl")))
+    verdicts = grader.grade([p.row["response"] for p in problems], [p.gold for p in problems])
+    missed = [p.row["response"] for p, verdict in zip(problems, verdicts, strict=True) if verdict != p.row["correct"]]
+    assert missed == NOT_READ
 
 
 @pytest.mark.parametrize(
@@ -167,8 +184,6 @@ def test_a_number_in_any_spelling_passes_and_a_changed_one_fails(
     [
         "SELECT name FROM users WHERE age > 30",
         "select count(*) from t",
-        '{"name": "Ada", "age": 30}',
-        '["a", "b"]',
         "def f(x):\n    return 30",
         "The war ended because both sides had run out of money, and their men refused to march for another 30 days.",
     ],

@@ -80,6 +80,20 @@ def test_a_checker_that_fails_names_the_row(llama, checker, message):
         evaluate(llama, checker=checker)
 
 
+def test_evaluate_asks_again_only_where_it_got_no_verdict(llama):
+    def judge(response, row):
+        with open("calls", "a") as file:
+            file.write(".")
+        return None if row["rule"]["parity"] and Path("outage").exists() else 0.5
+
+    Path("outage").touch()
+    missing = [row["score"] for row in evaluate(llama, checker=judge, cache_dir="own")].count(None)
+    Path("outage").unlink()
+    Path("calls").unlink()
+    assert {row["score"] for row in evaluate(llama, checker=judge, cache_dir="own") if row["response"]} == {0.5}
+    assert len(Path("calls").read_text()) == missing > 0 and list(Path("own").glob("verdicts-*"))
+
+
 def test_a_response_ends_before_its_stop_string(llama):
     rows = tiny.make_problems(6)
     whole = [row["response"] for row in evaluate(llama, rows, max_new_tokens=40)]

@@ -1,7 +1,6 @@
 """Each layout that people have gives a whole prompt and the right gold."""
 
 import csv
-import json
 import logging
 from pathlib import Path
 
@@ -89,6 +88,14 @@ LAYOUTS = {
         ASKED,
         "15",
     ),
+    "BIG-Bench": ({"input": WHEELS, "target": "15"}, ASKED, "15"),
+    "MGSM": ({"question": WHEELS, "answer": None, "answer_number": 15}, ASKED, "15"),
+    "a table": (
+        {"question": "Sum?", "table_title": "Pens", "table": "red | 7\nblue | 8", "answer": "15"},
+        "user: Pens\n\nred | 7\nblue | 8\n\nSum?",
+        "15",
+    ),
+    "a table's name": ({"question": WHEELS, "table": "toys", "answer": "15"}, ASKED, "15"),
     "the question twice": ({"problem": WHEELS, "question": WHEELS, "answer": "15"}, ASKED, "15"),
 }
 
@@ -116,6 +123,34 @@ def test_a_layout_gives_the_whole_prompt_and_the_gold(row, shown, right, suffix)
         assert grader.grade([f"The answer is {right}.", f"The answer is {wrong}."], [problem.gold] * 2) == [True, False]
 
 
+def test_a_right_answer_is_shuffled_among_the_wrong_ones_in_the_same_way_every_time():
+    wrong = {f"Incorrect Answer {n}": text for n, text in enumerate("ACD", 1)}  # texts that look like letters
+    rows = [{"Question": f"Which is vitamin {n}?", "Correct Answer": "B"} | wrong for n in range(40)]
+    problems = read(rows)
+    assert all(f"\n{problem.answer}. B" in problem.question for problem in problems)
+    assert {problem.answer for problem in problems} == set("ABCD")
+    assert [problem.id for problem in read(rows[::-1])] == [problem.id for problem in problems[::-1]]
+    assert read(rows, checker=max)[0].question == "Which is vitamin 0?"
+
+
+@pytest.mark.parametrize("label", ["A C", "CA", "(A), (C)", ["A", "C"], [0, 2]])
+def test_several_right_choices_are_all_needed(label):
+    [problem] = read([{"question": "Which are odd?", "options": ["one", "two", "five"], "label": label}])
+    responses = ["The answer is C and A.", r"\boxed{A}, \boxed{C}", "AC", "A", "A, B, C", "A or C"]
+    assert Grader().grade(responses, [problem.gold] * 6) == [True] * 3 + [False] * 3
+
+
+def test_a_puzzles_target_is_no_answer():
+    problems = read([{"prompt": "Make 11 from 2 and 9.", "nums": [2, 9], "target": 11}])
+    with pytest.raises(CGPOError, match=r"line 1: its answer is the target of a puzzle.*checker"):
+        require_gradable(problems, "grading")
+
+
+@pytest.mark.parametrize("answer", [{"text": "hi"}, '{"text": "hi"}', "{'text': 'hi'}"])
+def test_an_object_is_a_json_gold(answer):
+    assert read([{"question": "Say it.", "answer": answer}])[0].gold == {"answer": '{"text": "hi"}'}
+
+
 def test_mbpp_shows_and_runs_its_asserts():
     row = {"text": "Write half(n).", "code": "def half(n): return n / 2", "test_list": ["assert abs(half(9)) == 4.5"]}
     [problem] = read([row])
@@ -141,7 +176,6 @@ def test_grade_takes_a_functions_body_and_a_list_of_responses(capsys):
     "gold",
     [
         "SELECT name FROM users WHERE age > 30",
-        json.dumps({"age": 30}),
         "It rained all day long and nobody came, though the hall stood ready with flowers, candles and chairs for 30.",
     ],
 )

@@ -5,6 +5,7 @@ import tiny
 
 from cgpo_lightning import CGPOError
 from cgpo_lightning.models.source import ModelSource
+from cgpo_lightning.problems.checker import CheckedRow
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.rewards import Fork, RolloutReward
 from cgpo_lightning.sampling.interface import Completion
@@ -43,6 +44,17 @@ def test_a_score_is_the_share_of_rollouts_that_reach_the_answer(llama):
     forks.append(make_fork(responder, {"answer": "4"}, "The answer is 4", ["1", ".", "</s>"], tokens_left=0))
     assert reward.score(forks) == [[0.75, 0, 0], [0, 1, 1]]
     reward.release()
+
+
+def test_a_checkers_scores_are_averaged_and_an_outage_is_no_score(llama):
+    responder = Responder(ModelSource(llama), None, tiny.FP32)
+
+    def scores(checker):
+        return RolloutReward().score([make_fork(responder, CheckedRow(checker, {}, ""), "4", "12", tokens_left=0)])
+
+    assert scores(lambda response, _: int(response) / 100) == [[0.41, 0.42]]
+    with pytest.raises(CGPOError, match="no verdict on any rollout"):
+        scores(lambda response, _: response == "41" or None)
 
 
 def test_a_forks_rollouts_share_one_prefill(llama):

@@ -26,6 +26,8 @@ SAVED = {
     "bom.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "numbers.jsonl": JSONL.replace('"18"', "18.0").replace("question", "Problem").encode(),
     "list.json": json.dumps(RECORDS, indent=2).encode(),
+    "keyed.json": json.dumps(dict(enumerate(RECORDS)), indent=2).encode(),
+    "wrapped.json": json.dumps({"version": 2, "examples": RECORDS}).encode(),
     "lines.json": JSONL.encode(),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
 }
@@ -51,6 +53,10 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
         ("a.csv", b"question,Question\na,b\n", "rename one"),
         ("a.csv", b"question,prompt\na,b\n", "question and prompt could each be meant"),
         ("a.csv", b"question,answer\n,3\n", "line 2: the question"),
+        ("a.tsv", b"How many legs has a cat?\t4\n", "the header is missing"),
+        ("a.csv", b"question,answer\na,1\nb,#REF!\n", "line 3: `answer` is #REF!"),
+        ("a.csv", b"question,answer\na,NaN\n", "line 2: `answer` is NaN"),
+        ("a.csv", b"question;answer\na;2,5\n", "line 2: `answer` is 2,5.*decimal"),
         ("a.csv", b"", "no rows"),
         ("a.jsonl", b'{"question": "a"}\n{"question": \n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"question": "a", "answer": [1, 2]}\n', "holds a list"),
@@ -69,7 +75,9 @@ def test_an_ambiguous_or_broken_file_is_refused_with_the_cause(name, content, me
 
 def test_a_hub_data_set_is_read_by_config_and_split(monkeypatch):
     calls = []
-    monkeypatch.setattr("datasets.load_dataset", lambda *args, split: calls.append((*args, split)) or RECORDS)
+    monkeypatch.setattr(
+        "cgpo_lightning.storage.tables.load_dataset", lambda *args, split: calls.append((*args, split)) or RECORDS
+    )
     for source in ("owner/name", "owner/name:test", "owner/name:main:test"):
         assert len(read_problems(source)) == 3
     assert calls == [("owner/name", "train"), ("owner/name", "test"), ("owner/name", "main", "test")]

@@ -11,7 +11,7 @@ from cgpo_lightning.errors import CGPOError, first_line, require
 from cgpo_lightning.run import Run
 from cgpo_lightning.storage.atomic import write_text
 lazy from cgpo_lightning.charts import intervals
-lazy from cgpo_lightning.evaluation.results import Results, brevity_warning, read_results
+lazy from cgpo_lightning.evaluation.results import Results, brevity_warning, missing_verdicts, read_results
 lazy from cgpo_lightning.evaluation.statistics import accuracy, difference
 
 Table = list[list[str]]
@@ -101,6 +101,7 @@ def _notes(everything: Sequence[Results], names: Sequence[str]) -> list[str]:
     base = everything[0]
     source = f" ({', '.join(sorted(base.benchmarks))})" if base.benchmarks else ""
     notes = [f"Problems: {len(base.outcomes):,}{source}. Differences are in points, paired by problem."]
+    notes += filter(None, map(missing_verdicts, everything))
     for name, other in zip(names[1:], everything[1:], strict=True):
         unlike, change = _unlike_settings(base, other), difference(base.outcomes, other.outcomes)
         if not unlike:

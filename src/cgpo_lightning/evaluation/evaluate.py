@@ -73,7 +73,7 @@ class Evaluation(Task):
     shard_size: int = 1024
     """Responses in a shard: the unit that GPUs divide, and the most that a stopped run loses."""
     cache_dir: str | None = None
-    """Where responses are cached. By default, cgpo_lightning in the user's cache folder."""
+    """Where responses and a checker's verdicts are cached. By default, cgpo_lightning in the user's cache folder."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,7 +113,7 @@ class Evaluation(Task):
         if rank == 0:
             output, responses = Path(self.output).expanduser(), self._responses(stage, responder)
             if self.grade:
-                write_graded(output, responses, len(questions))
+                write_graded(output, responses, len(questions), self.cache_dir)
             else:
                 write_jsonl(output, (response.row.original for response in responses))
             print(f"{self.model} on {self.benchmark}\n{summarize(output)}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.problems.checker import Checker
+from cgpo_lightning.problems.checker import Checker, without_scores
 from cgpo_lightning.problems.task import Task
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.tables import Row, read_rows, without_columns, write_jsonl
@@ -32,30 +32,33 @@ def grade(
     response_column: str = "response",
     answer_column: str | None = None,
     checker: Checker | None = None,
+    cache_dir: str | None = None,
 ) -> None:
     """Grade responses that were made elsewhere, and print their accuracy.
 
     Args:
         responses: A JSONL, JSON, CSV, TSV or Parquet file. Each row has a response or a list of them, and its
             answer or tests.
-        output: The .jsonl file to write: the same rows in the same order, with `correct`, `grader` and `gold_id` added.
+        output: The .jsonl file to write: the same rows in the same order, each with its verdict.
         response_column: The column that holds the response.
         answer_column: The column that holds the right answer, if it is not `answer`.
-        checker: A function check(response, row) -> bool, such as my_task.check, in place of the built-in grader.
+        checker: A function check(response, row), such as my_task.check, in place of the built-in grader.
+        cache_dir: Where the checker's verdicts are cached. By default, cgpo_lightning in the user's cache folder.
     """
     target, task = Path(output).expanduser(), Task(answer_column=answer_column, checker=checker)
+    require(checker or not cache_dir, "cache_dir has no effect without a checker. Leave it out.")
     check_output(target, [responses])
     total, blank = _validate(_read(responses, response_column, task))
     require(total, f"{responses} has no rows. It needs a header or keys, and at least one response.")
-    write_graded(target, _read(responses, response_column, task), total)
+    write_graded(target, _read(responses, response_column, task), total, cache_dir)
     print(summarize(target))
     if blank:
         print(f"Empty, and counted as wrong: {blank:,} of {total:,}.")
     print(f"Wrote {output}. To compare it with another model's results: cgpo compare BASE_RESULTS {output}")
 
 
-def write_graded(path: Path, responses: Iterator[Response], total: int) -> None:
-    with Grader() as grader, Progress("grading", total) as bar:
+def write_graded(path: Path, responses: Iterator[Response], total: int, cache_dir: str | None) -> None:
+    with Grader(cache_dir) as grader, Progress("grading", total) as bar:
         write_jsonl(path, _graded_rows(responses, grader, bar))
 
 
@@ -107,10 +110,12 @@ def _validate(responses: Iterator[Response]) -> tuple[int, int]:
 def _graded_rows(responses: Iterator[Response], grader: Grader, bar: Progress) -> Iterator[dict[str, Any]]:
     for batch in _batches(responses):
         golds = [response.gold for response in batch]
-        verdicts = grader.grade([response.text for response in batch], golds)
+        verdicts = grader.submit([response.text for response in batch], golds).in_full()
         for index, (response, added) in enumerate(zip(batch, grading_columns(golds, verdicts), strict=True)):
             added |= {"timed_out": True} if index in grader.timed_out else {}
-            yield without_columns(response.row.original, *added, "timed_out") | added
+            own = without_scores(response.row.original).items()
+            kept = {f"input_{name}" if name.strip().lower() == "score" else name: cell for name, cell in own}
+            yield without_columns(kept, *added, "timed_out") | added
         bar.update(len(batch))
 
 

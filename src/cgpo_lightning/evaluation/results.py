@@ -12,6 +12,7 @@ import numpy as np
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.statistics import accuracy
 from cgpo_lightning.grading import Gold, grader_name
+from cgpo_lightning.grading.checking import Verdict
 from cgpo_lightning.log import counted
 from cgpo_lightning.problems.checker import CheckedRow
 from cgpo_lightning.problems.layouts import QUESTION_COLUMNS, layout_of
@@ -37,12 +38,19 @@ class Results:
     """The values of each setting that the file records, such as the template, the length limit and the grader."""
     golds: dict[str, set[str]]
     """The ids of each problem's gold answers, where the file has them."""
+    scores: list[float | None]
+    """Each response's, where the file has them. None stands for no verdict."""
 
 
-def grading_columns(golds: Sequence[Gold], verdicts: Sequence[bool]) -> list[dict[str, Any]]:
+def grading_columns(golds: Sequence[Gold], verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
     """For each row of a results file: the grader, which all rows share, what it graded against, and its verdict."""
-    grader = grader_name(golds[0]) if golds else ""
-    return [{"grader": grader, "gold_id": _gold_id(g), "correct": v} for g, v in zip(golds, verdicts, strict=True)]
+    grader, rows = grader_name(golds[0]) if golds else "", []
+    for gold, verdict in zip(golds, verdicts, strict=True):
+        score = verdict["score"] if isinstance(verdict, dict) else verdict
+        row = {"grader": grader, "gold_id": _gold_id(gold), "correct": score == 1}
+        row["score"] = None if score is None else float(score)
+        rows.append(row | {"named_scores": verdict} if isinstance(verdict, dict) else row)
+    return rows
 
 
 def _gold_id(gold: Gold) -> str:
@@ -55,10 +63,13 @@ def read_results(path: str | Path) -> Results:
     settings: dict[str, set[str]] = defaultdict(set)
     golds: dict[str, set[str]] = defaultdict(set)
     cut_off, cut_off_problems = None, set[str]()
+    scores: list[float | None] = []
     for position, row in enumerate(read_rows(path)):
         correct = read_flag(row, "correct")
         require(correct is not None, f"{row.where}: no verdict in `correct`. {_grade_command(path)}")
         outcomes[problem := row_id(row, position)].append(bool(correct))
+        if "gold_id" in row and isinstance(row.get("score", ""), float | None):
+            scores.append(row["score"])
         with suppress(CGPOError):  # another program's `answer` may be anything
             if gold := row.text("gold_id") or ((read := Task().gold(row)) and _gold_id(read)):
                 golds[problem].add(gold)
@@ -79,6 +90,7 @@ def read_results(path: str | Path) -> Results:
         benchmarks,
         dict(settings),
         dict(golds),
+        scores,
     )
 
 
@@ -93,6 +105,9 @@ def summarize(path: str | Path) -> str:
         score, cut_off = accuracy(results.outcomes), results.cut_off
         responses = score.responses
         summary = f"Accuracy {score} on {counted(score.problems, 'problem')}, {counted(responses, 'response')}."
+        if set(results.scores) - {0, 1, None}:
+            summary += f" Mean score {np.mean([score for score in results.scores if score is not None]):.3f}."
+        summary = f"{summary}\n{missing_verdicts(results)}".strip()
     else:
         flags = [read_flag(row, "cut_off") for row in read_rows(path)]
         responses, cut_off = len(flags), flags.count(True) if any(flag is not None for flag in flags) else None
@@ -101,6 +116,14 @@ def summarize(path: str | Path) -> str:
         return summary
     advice = " That is most of them, so raise max_new_tokens." * (cut_off > responses / 2)
     return f"{summary}\nCut off by the length limit: {cut_off:,} of {responses:,}.{advice}"
+
+
+def missing_verdicts(results: Results) -> str:
+    missing = results.scores.count(None)
+    return bool(missing) * (
+        f"{results.path} has no verdict on {counted(missing, 'response')}, counted as wrong. Run the same command "
+        "again, which asks the checker about those alone."
+    )
 
 
 def brevity_warning(base: Results, other: Results) -> str:

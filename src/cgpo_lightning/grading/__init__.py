@@ -10,7 +10,9 @@ from cgpo_lightning.grading.grader import (
     grader_name,
     require_gradable,
     require_judgeable,
+    solution_of,
 )
+from cgpo_lightning.problems.checker import checker_options
 
 __all__ = [
     "Gold",
@@ -18,8 +20,10 @@ __all__ = [
     "Verdicts",
     "can_be_right",
     "check_gradable",
+    "checker_options",
     "grader_identity",
     "grader_name",
     "require_gradable",
     "require_judgeable",
+    "solution_of",
 ]

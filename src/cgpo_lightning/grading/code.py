@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from cgpo_lightning.grading import leetcode, livecodebench
-from cgpo_lightning.grading.sandbox import OutOfTime
 
 
 def is_code(gold: Mapping[str, str]) -> bool:
@@ -18,9 +17,6 @@ def validate_tests(gold: Mapping[str, str]) -> None:
         livecodebench.read_suite(gold)
 
 
-def passes_tests(response: str, gold: Mapping[str, str]) -> bool | None:
-    """None if the program ran out of time."""
-    try:
-        return (leetcode.passes if "entry_point" in gold else livecodebench.passes)(response, gold)
-    except OutOfTime:
-        return None
+def passes_tests(response: str, gold: Mapping[str, str]) -> bool:
+    """Raises OutOfTime if the program does."""
+    return (leetcode.passes if "entry_point" in gold else livecodebench.passes)(response, gold)

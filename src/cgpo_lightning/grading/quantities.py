@@ -7,13 +7,13 @@ from fractions import Fraction
 from cgpo_lightning.grading.spelling import without_text_commands
 
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
-DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,9}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60})"
+DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:[,\x20]\d{3}){1,9}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60})"
 _QUANTITY = re.compile(
     rf"""(?P<sign>[-+]?)\s?(?:(?P<dollar>\\?\$)|[€£¥₹])?\s?(?P<inner_sign>-?)
     (?: (?:(?P<whole>\d{{1,30}})(?:\s(?:and\s)?|(?=\\)))?
         (?: (?P<over>\d{{1,30}})\s?/\s?(?P<under>\d{{1,30}})
           | \\frac\{{(?P<top>\d{{1,30}})\}}\{{(?P<bottom>\d{{1,30}})\}} )
-      | (?P<decimal>[1-9]\d{{0,2}}(?:\s\d{{3}}){{1,9}}(?:\.\d{{1,30}})? | {DECIMAL})
+      | (?P<decimal>{DECIMAL})
         (?: [eE](?P<exponent>[-+]?\d{{1,3}}) | \s?\\(?:times|cdot)\s?10\^\{{?(?P<power>[-+]?\d{{1,3}})\}}? )? )
     (?P<scale>(?:\s?(?:{"|".join(SCALES)})\b){{0,2}})
     (?P<unit>.*)""",
@@ -55,11 +55,7 @@ class Quantity:
 
     def equals(self, other: Quantity) -> bool:
         """A unit may be left out, and a percentage may be written with or without its sign, or as a share."""
-        if (
-            self.unit
-            and other.unit
-            and any(own != others for own, others in zip(self.measures, other.measures, strict=False))
-        ):
+        if any(own != others for own, others in zip(self.measures, other.measures, strict=False)):
             return False
         shares = [side.value / (100 if side.unit in ("%", "percent") else 1) for side in (self, other)]
         return _close(self.value, other.value) or _close(*shares)
@@ -88,50 +84,41 @@ def read_quantity(text: str) -> Quantity | None:
     if attached and not any(re.fullmatch(names, re.sub(r"\^.*", "", unit)) for names in [*_MEASURES, "st|nd|rd|th"]):
         return None  # such as 2ab, whose letters are variables
     if found["decimal"]:
-        value = Fraction(re.sub("[, ]", "", found["decimal"])) * Fraction(10) ** int(
-            found["exponent"] or found["power"] or 0
-        )
+        power = int(found["exponent"] or found["power"] or 0)
+        value = Fraction(re.sub("[, ]", "", found["decimal"])) * Fraction(10) ** power
     elif under := int(found["under"] or found["bottom"]):
         value = int(found["whole"] or 0) + Fraction(int(found["over"] or found["top"]), under)
     else:
         return None
     for word in found["scale"].split():
         value *= SCALES[word]
-    return Quantity(
-        -value if "-" in (found["sign"], found["inner_sign"]) else value, unit or "dollars" * bool(found["dollar"])
-    )
+    sign = -1 if "-" in (found["sign"], found["inner_sign"]) else 1
+    return Quantity(sign * value, unit or "dollars" * bool(found["dollar"]))
 
 
-def same_time_or_ratio(gold: str, given: str) -> bool | None:
-    """None if neither has colons. Read as divisions, 4:30 would equal 2:15."""
-    sides = [_COLONS.fullmatch(without_text_commands(text)) for text in (gold, given)]
-    if not any(sides):
-        return None
-    if not (sides[0] and sides[1]):  # 2:3 is 2/3, but a time is no fraction
-        colons, number = (sides[0], read_quantity(given)) if sides[0] else (sides[1], read_quantity(gold))
-        parts = _parts(colons)
-        return bool(
-            colons and number and len(parts) == 2 and not _is_time(colons) and parts[0] == number.value * parts[1]
-        )
-    first, second = map(_parts, sides)
-    if all(map(_is_time, sides)):
-        halves = [side[2] and side[2].lower() for side in sides if side]
-        hours = [
-            p[0] % 12 + 12 * (half == "p") if half else p[0] for p, half in zip((first, second), halves, strict=True)
-        ]
-        same_hour = hours[0] == hours[1] or (first[0] == second[0] and not all(halves))
-        return same_hour and [*first[1:], 0, 0][:2] == [*second[1:], 0, 0][:2]
-    return len(first) == len(second) and all(
-        a * sum(second) == b * sum(first) for a, b in zip(first, second, strict=True)
-    )
+def is_time_or_ratio(text: str) -> bool:
+    return bool(_COLONS.fullmatch(without_text_commands(text)))
 
 
-def _parts(colons: re.Match[str] | None) -> list[Fraction]:
-    return [Fraction(part.strip()) for part in colons[1].split(":")] if colons else []
+def same_time_or_ratio(gold: str, given: str) -> bool:
+    """Read as divisions, 4:30 would equal 2:15. The ratio 2:3 is 2/3, and a time may leave out its am or pm."""
+    (first, half), (second, other_half) = _parts(gold), _parts(given)
+    if half is None and other_half is None:
+        ratios = [[part / sum(parts) for part in parts] for parts in (first, second) if sum(parts)]
+        return len(ratios) == 2 and ratios[0] == ratios[1]
+    if half is None or other_half is None:
+        return False
+    hours = [p[0] % 12 + 12 * (h == "p") if h else p[0] for p, h in ((first, half), (second, other_half))]
+    same_hour = hours[0] == hours[1] or (first[0] == second[0] and not (half and other_half))
+    return same_hour and [*first[1:], 0, 0][:2] == [*second[1:], 0, 0][:2]
 
 
-def _is_time(colons: re.Match[str] | None) -> bool:
-    return bool(colons and (colons[2] or re.fullmatch(r"(?:[01]?\d|2[0-4])(?::[0-5]\d){1,2}", colons[1])))
+def _parts(text: str) -> tuple[list[Fraction], str | None]:
+    """Its numbers and, if it is a time, its half of the day: "a", "p" or ""."""
+    if not (colons := _COLONS.fullmatch(without_text_commands(text))):
+        return ([number.value, Fraction(1)] if (number := read_quantity(text)) else []), None
+    is_time = colons[2] or re.fullmatch(r"(?:[01]?\d|2[0-4])(?::[0-5]\d){1,2}", colons[1])
+    return [Fraction(part.strip()) for part in colons[1].split(":")], (colons[2] or "").lower() if is_time else None
 
 
 def _close(a: Fraction, b: Fraction) -> bool:

@@ -10,9 +10,11 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from cgpo_lightning.errors import CGPOError
+from cgpo_lightning.grading.sandbox import OutOfTime
 
 SECONDS_PER_ANSWER = 5.0
 _WORKER = Path(__file__).with_name("symbolic_worker.py")
@@ -23,9 +25,15 @@ class SymbolicChecker:
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[str]] = []
+        self._ask = lru_cache(maxsize=4096)(self._compare)  # rollouts repeat their answers
 
-    def equal(self, gold: str, given: str) -> bool | None:
-        """Whether math-verify finds the same answer in both texts. None if it runs out of time."""
+    def equal(self, gold: str, given: str) -> bool:
+        """Whether math-verify finds the same answer in both texts. Raises OutOfTime if it takes too long."""
+        if (verdict := self._ask(gold, given)) is None:
+            raise OutOfTime
+        return verdict
+
+    def _compare(self, gold: str, given: str) -> bool | None:
         worker = self._take()
         assert worker.stdin and worker.stdout
         with suppress(BrokenPipeError):

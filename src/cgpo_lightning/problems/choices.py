@@ -7,9 +7,12 @@ from string import ascii_uppercase
 from typing import Any
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.tables import Row
 
 _LISTS = ("choices", "options", "endings")
+RIGHT_CHOICE = re.compile(r"correct[ _]answer")
+_WRONG_CHOICE = re.compile(r"(?:incorrect[ _]answer|distractor)[ _]?\d")
 _COLUMN_SETS = [(list("abcdefghij"), "abcdefghij")] + [
     ([f"{word}{gap}{label}" for label in labels], labels)
     for word in ("option", "choice", "op")
@@ -36,10 +39,18 @@ class Choices:
         )
 
     def letter_of(self, row: Row, column: str) -> str:
-        """The answer is a label, a choice's text, or its index from 0. In a typed format, a number is the index."""
+        """The answer is a label, a choice's text, or its index from 0, or several letters that are all right.
+
+        In a typed format, a number is the index.
+        """
         answer = (row.text(column) or "").strip()
         label = re.sub(r"^\(?(\w)(?:[.)](?:\s.*)?)?$", r"\1", answer).upper()
         by_text = {n for n, text in enumerate(self.texts) if text.casefold() == answer.casefold()}
+        if RIGHT_CHOICE.fullmatch(column) and column in self.columns:
+            return ascii_uppercase[self.columns.index(column)]
+        several = set(re.sub(r"[\s,;()]|\band\b", "", answer))
+        if len(several) > 1 and several <= set(ascii_uppercase[: len(self.texts)]) and not by_text:
+            return ", ".join(sorted(several))
         for labels in (self.labels, list(ascii_uppercase[: len(self.texts)])):
             if label in labels and not (by_text and len(answer) > 3):  # "E. coli" is a text
                 return ascii_uppercase[labels.index(label)]
@@ -73,6 +84,19 @@ def read_choices(row: Row) -> Choices | None:
             require(all(texts[:count]), f"{row.where}: a choice before the last one is empty. Fill it in.")
             return Choices(texts[:count], list(labels[:count].upper()), present)
     return None
+
+
+def shuffled_choices(row: Row) -> Choices | None:
+    """From columns of one right and several wrong answers, in an order that depends only on their texts."""
+    right = [name for name in row if RIGHT_CHOICE.fullmatch(name)]
+    wrong = [name for name in row if _WRONG_CHOICE.fullmatch(name) and row.text(name)]
+    if not (right and wrong):
+        return None
+    texts = {name: (row.text(name) or "").strip() for name in (right[0], *wrong)}
+    require(texts[right[0]], f"{row.where}: `{right[0]}` is empty. Fill it in, or delete the row.")
+    seed = sorted(texts.values()), str(row.get("question")).split()
+    columns = sorted(texts, key=lambda name: digest(texts[name], seed))
+    return Choices([texts[name] for name in columns], [], columns)
 
 
 def _labelled(cell: Any) -> list[tuple[Any, Any]]:

@@ -13,6 +13,7 @@ from cgpo_lightning.storage.tables import Row
 
 QUESTION_COLUMNS = ("question", "problem", "prompt", "query", "messages", "conversations")
 ANSWER_COLUMNS = (
+    "answer_number",
     "answer",
     "answers",
     "final_answer",
@@ -24,6 +25,7 @@ ANSWER_COLUMNS = (
 CHOICE_ANSWER_COLUMNS = ("answer_index", "label", "correct")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 BEFORE_THE_QUESTION = ("context", "passage", "article", "story", "body")
+TABLE_COLUMNS = ("table_title", "table")
 AFTER_THE_QUESTION = ("input",)
 
 

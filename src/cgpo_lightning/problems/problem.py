@@ -8,6 +8,12 @@ from cgpo_lightning.storage.cache import digest
 Messages = list[dict[str, Any]]
 
 
+class KnownAnswer(dict[str, str]):
+    """A gold for the built-in grader. Its question shows an echo and whether order counts, and is in no key."""
+
+    question = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Problem:
     question: str

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -10,14 +11,16 @@ from typing import Any
 import jinja2
 
 from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.problems import thoughts
 from cgpo_lightning.problems.chat_export import exported_template, own_template
 from cgpo_lightning.problems.literal import LiteralEncoder
-from cgpo_lightning.problems.messages import with_system
+from cgpo_lightning.problems.messages import REASONING, with_system
 from cgpo_lightning.problems.problem import Messages, Problem
 from cgpo_lightning.problems.templates import SLOT, Prompting, find_template
 
 PROMPT_DATE = datetime(2024, 7, 26)
 """What a chat template gets as today's date, so that prompts stay the same from day to day. It is Llama 3's default."""
+_TAG = r"<[^<>]+>|\[[^\[\]]+\]"
 _DATE_FIELDS = "".join(f" | replace('%{key}', '{PROMPT_DATE:%{key}}')" for key in [*"aAbBdDeFHIjmMpSTyYzZ", "-d", "-m"])
 _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FIELDS + " }}{% endmacro %}{{ '' }}"
 
@@ -85,6 +88,39 @@ class Prompter:
         closing = self.render(chat, "The chat template").rpartition("Reply")[2].strip()
         added = self.tokenizer.get_added_vocab()
         return next((i for token, i in added.items() if token.strip() and closing.startswith(token)), None)
+
+    def with_thought_marked(self, response: str) -> str:
+        """As a grader needs it: with the mark of a thought that the prompt opened, and with marks that it knows."""
+        return self._opened_thought + self._with_common_marks(response)
+
+    def _with_common_marks(self, text: str) -> str:
+        for own, common in self._own_marks.items():
+            text = text.replace(own, common)
+        return text
+
+    @cached_property
+    def _opened_thought(self) -> str:
+        """Instructions that only name the mark, as in "use <think> tags", open nothing."""
+        prompt = self.text(Problem("QUESTION", fields=dict.fromkeys(self.template.columns, "QUESTION")))
+        instructions = self.template.parts[-1].strip() if self.template.chat else ""
+        ending = prompt.rpartition(instructions or "QUESTION")[2]
+        ending = thoughts.END.split(self._with_common_marks(ending))[-1]
+        opened = re.search(rf"({thoughts.START.pattern})(?! [a-z])", ending)
+        return opened[1] if opened else ""
+
+    @cached_property
+    def _own_marks(self) -> dict[str, str]:
+        """What the chat template writes around a reply's reasoning, where those are not among the common marks."""
+        reply = {"role": "assistant", "content": "REPLY"}
+        with suppress(CGPOError):  # it has no chat template, or that takes no reasoning
+            plain, thinking = (
+                self.render([{"role": "user", "content": "QUESTION"}, turn], "The chat template")
+                for turn in (reply, reply | dict.fromkeys(REASONING, "THOUGHT"))
+            )
+            marks = re.search(rf"({_TAG})\s*THOUGHT\s*({_TAG})", thinking)
+            if marks and not thoughts.START.search(thinking) and (marks[1] in plain) == (marks[2] in plain):
+                return {marks[1]: "<think>", marks[2]: "</think>"}
+        return {}
 
     def as_chat_template(self) -> str | None:
         """For the export. None where the model's own renders the prompt."""

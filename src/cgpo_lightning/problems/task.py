@@ -2,7 +2,9 @@
 
 import json
 import pkgutil
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any
@@ -12,20 +14,21 @@ from cgpo_lightning.log import log
 from cgpo_lightning.problems import layouts
 from cgpo_lightning.problems.arithmetic import arithmetic_rows
 from cgpo_lightning.problems.checker import CheckedRow, Checker
-from cgpo_lightning.problems.choices import read_choices
+from cgpo_lightning.problems.choices import RIGHT_CHOICE, Choices, read_choices, shuffled_choices
 from cgpo_lightning.problems.messages import holds_messages, read_messages, with_system
-from cgpo_lightning.problems.problem import Messages, Problem
+from cgpo_lightning.problems.problem import KnownAnswer, Messages, Problem
 from cgpo_lightning.problems.templates import Prompting, find_template
 from cgpo_lightning.storage.tables import Row, read_rows
 
 MAX_QUESTION_CHARACTERS = 1_000_000
 DEFAULT_NEW_TOKENS = 1024
+_NO_VALUE = re.compile(r"nan|n/a|<na>|#(?:n/a|ref!|value!|div/0!|name\?|num!|null!|spill!|error!)", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)
 class Task(Prompting):
     checker: Checker | None = None
-    """A function check(response, row) -> bool, such as my_task.check, in place of the built-in grader."""
+    """A function check(response, row), such as my_task.check, in place of the built-in grader."""
     question_column: str | None = None
     """By default, the one of question, problem, prompt, query, messages and conversations that the rows have."""
     answer_column: str | None = None
@@ -77,29 +80,42 @@ class Task(Prompting):
     def problem(self, row: Row) -> Problem:
         return self._read(row)[0]
 
-    def gold(self, row: Row) -> dict[str, str]:
+    def gold(self, row: Row, question: str | None = None) -> dict[str, str]:
+        """A file of responses may lack its questions."""
         if self.checker:
             return CheckedRow(self.checker, dict(row.original), row.where)
+        gold = KnownAnswer(self._gold(row))
+        with suppress(CGPOError, IndexError):
+            gold.question = question or self._chat(row, layouts.layout_of(row), set())[-1]["content"]
+        return gold
+
+    def _choices(self, row: Row) -> Choices | None:
+        """A checker could not know the order of shuffled choices."""
+        return read_choices(row) or (None if self.checker else shuffled_choices(row))
+
+    def _gold(self, row: Row) -> dict[str, str]:
         layout, column = layouts.layout_of(row), self._answer_column(row)
         if layout.tests and not self.answer_column:
             return layout.tests(row)
         if column is None:
             return {}
+        if column == "target" and isinstance(row.structured("nums") or row.structured("numbers"), list):
+            return {"puzzle": str(row[column])}  # as in Countdown, whose question states the target
         cell, several = _answer_cell(row.nested(column), several=column.endswith(("answers", "aliases")))
+        choices = self._choices(row)
         cells = [Row({column: item}, row.where) for item in (cell if isinstance(cell, list) else [cell])]
-        answers = list(
-            dict.fromkeys(
-                text.strip() for one in cells if not isinstance(one[column], dict | list) and (text := one.text(column))
-            )
-        )
+        texts = [None if isinstance(one[column], dict | list) else one.text(column) or "" for one in cells]
+        answers = list(dict.fromkeys(text.strip() for text in texts if text))
         require(
-            not any(isinstance(one[column], dict | list) for one in cells)
-            and (len(answers) < 2 or (several and not read_choices(row))),
-            f"{row.where}: `{column}` holds a {type(cell).__name__} of several values. If any one of them is right, "
-            "name the column `answers`. Otherwise write a checker (data.checker, or --checker).",
+            None not in texts and (len(answers) < 2 or several != bool(choices)),
+            f"{row.where}: `{column}` holds a list of several values. If any one of them is right, name the column "
+            "`answers`, with no choices. If all are needed, write them as one text with commas. Or write a checker.",
         )
-        if answers and (choices := read_choices(row)):
-            return {"answer": choices.letter_of(cells[0], column), "choices": json.dumps(choices.texts)}
+        if answers and choices:
+            letters = {choices.letter_of(one, column) for one in cells if one.text(column)}
+            return {"answer": ", ".join(sorted(letters)), "choices": json.dumps(choices.texts)}
+        for answer in answers:
+            _require_a_value(answer, row, column)
         return ({"answer": answers[0]} if answers else {}) | (
             {"other_answers": json.dumps(answers[1:])} if answers[1:] else {}
         )
@@ -109,6 +125,7 @@ class Task(Prompting):
             remedy = "Name an existing column as answer_column."
             return named if row.nested(named) is not None else row.column([named], remedy=remedy)
         names = [*layouts.layout_of(row).answer, *["solution"] * ("\\boxed" in str(row.get("solution")))]  # as in MATH
+        names += [name for name in row if RIGHT_CHOICE.fullmatch(name) and shuffled_choices(row)]
         column = next((name for name in names if row.nested(name) is not None), None)
         others = (name for name in layouts.CHOICE_ANSWER_COLUMNS if not isinstance(row.get(name), bool | None))
         return column or next((name for name in others if read_choices(row)), None)
@@ -116,7 +133,7 @@ class Task(Prompting):
     def _read(self, row: Row) -> tuple[Problem, set[str]]:
         """The problem, and the columns that went into it."""
         layout, template = layouts.layout_of(row), find_template(self.template or "chat")
-        answer, choices = None if self.checker else self._answer_column(row), read_choices(row)
+        answer, choices = None if self.checker else self._answer_column(row), self._choices(row)
         values = {}
         for name in template.columns:
             require(
@@ -150,11 +167,11 @@ class Task(Prompting):
             return [text for text in texts if text and text not in question]
 
         if template.has_question and not layout.tests:
-            lettered = bool(choices) and not used.intersection(choices.columns if choices else ())
+            lettered = choices and (used - {answer}).isdisjoint(choices.columns)
             listed = [str(choices)] if choices and lettered and not choices.stand_in(question) else []
-            question = "\n\n".join(
-                [*parts(layouts.BEFORE_THE_QUESTION), question, *parts(layouts.AFTER_THE_QUESTION), *listed]
-            )
+            has_table = isinstance(row.get("table"), dict | list) or "\n" in str(row.get("table"))  # and not its name
+            before = parts(layouts.BEFORE_THE_QUESTION + layouts.TABLE_COLUMNS * has_table)
+            question = "\n\n".join([*before, question, *parts(layouts.AFTER_THE_QUESTION), *listed])
             used.update(choices.columns if choices else ())
         require(
             len(question) + sum(map(len, values.values())) <= MAX_QUESTION_CHARACTERS,
@@ -162,7 +179,9 @@ class Task(Prompting):
         )
         chat = with_system(chat, [_as_text(row, name) for name in layouts.SYSTEM_COLUMNS if name not in used])
         tools = row.structured("tools") or None
-        problem = Problem(question, self.gold(row), chat or None, row.where, values, tools, dict(row.original))
+        problem = Problem(
+            question, self.gold(row, question), chat or None, row.where, values, tools, dict(row.original)
+        )
         return problem, used | {*layouts.SYSTEM_COLUMNS, "tools"}
 
     def _chat(self, row: Row, layout: layouts.Layout, used: set[str]) -> Messages:
@@ -170,6 +189,8 @@ class Task(Prompting):
         names = (self.question_column.strip().lower(),) if self.question_column else layout.question
         if callable(names):
             return names(row)
+        if not self.question_column and "input" in row and row.keys().isdisjoint(names):  # as in BIG-Bench
+            names = ("input",)
         column = row.column(names, remedy="Name the question's column as question_column.")
         used.update(names)
         if not holds_messages(row[column]) and column not in ("messages", "conversations"):
@@ -185,10 +206,29 @@ def _answer_cell(cell: Any, *, several: bool) -> tuple[Any, bool]:
     value = Row({"cell": cell}, "").structured("cell")
     if isinstance(value, dict) and "aliases" in value:  # as TriviaQA has it
         return [value.get("value"), *value["aliases"]], True
-    if isinstance(value, dict) and "text" in value:  # as SQuAD has it
+    if isinstance(value, dict) and "text" in value and (several or "answer_start" in value):  # as SQuAD has it
         return value["text"], several
+    holds_objects = isinstance(value, list) and not several and any(isinstance(item, dict) for item in value)
+    if isinstance(value, dict) or holds_objects:
+        with suppress(TypeError, ValueError):  # text that is JSON already stays as it was written
+            json.loads(cell)
+            return cell, several
+        return json.dumps(value, ensure_ascii=False, default=str), several
     is_list = isinstance(value, list) and (several or all(isinstance(item, str) for item in value))
     return value if is_list else cell, several
+
+
+def _require_a_value(answer: str, row: Row, column: str) -> None:
+    require(
+        not _NO_VALUE.fullmatch(answer),
+        f"{row.where}: `{column}` is {answer}, which marks a missing value. Fill it in, or delete the row. "
+        "If it is a real label, list the labels in a column `choices`.",
+    )
+    require(
+        row.delimiter != ";" or not re.fullmatch(r"\W{0,2}[\d. ]*\d,(?!000\b)\d+(?: ?[^\d,]+)?", answer),
+        f"{row.where}: `{column}` is {answer}, and in a file with semicolons that comma may be a decimal one. "
+        "Write a decimal with a point, thousands with no comma, and a list with a space after each comma.",
+    )
 
 
 def _as_text(row: Row, column: str) -> str:
@@ -196,6 +236,8 @@ def _as_text(row: Row, column: str) -> str:
     cell = row.get(column)
     if isinstance(cell, list) and all(isinstance(part, str) for part in cell):
         return "\n\n".join(cell).strip()
+    if column == "table" and isinstance(cell, dict | list):
+        return json.dumps(cell, ensure_ascii=False, default=str)
     return (row.text(column) or "").replace("\r\n", "\n").strip()
 
 

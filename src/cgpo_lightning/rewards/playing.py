@@ -25,15 +25,15 @@ def continue_forks(
         yield key, fork, [_after(fork, place, rest) for (place, _), rest in zip(trials, completions, strict=True)]
 
 
-def graded(
+def scored(
     played: Iterable[tuple[Key, Fork, list[Completion]]], grader: Grader, text: Callable[[Fork, Completion], str]
-) -> Iterator[tuple[Key, Fork, list[Completion], list[bool]]]:
-    """Add the verdict on each completion's `text`. Programs and symbolic checks run in the background meanwhile."""
+) -> Iterator[tuple[Key, Fork, list[Completion], list[float | None]]]:
+    """Add the score of each completion's `text`. Programs, algebra and judges run in the background meanwhile."""
     pending = deque[tuple[Key, Fork, list[Completion], Verdicts]]()
 
-    def collect() -> tuple[Key, Fork, list[Completion], list[bool]]:
+    def collect() -> tuple[Key, Fork, list[Completion], list[float | None]]:
         key, fork, completions, verdicts = pending.popleft()
-        return key, fork, completions, verdicts.result()
+        return key, fork, completions, verdicts.scores()
 
     for key, fork, completions in played:
         texts = [text(fork, completion) for completion in completions]
@@ -42,6 +42,14 @@ def graded(
             yield collect()
     while pending:
         yield collect()
+
+
+def graded(
+    played: Iterable[tuple[Key, Fork, list[Completion]]], grader: Grader, text: Callable[[Fork, Completion], str]
+) -> Iterator[tuple[Key, Fork, list[Completion], list[bool]]]:
+    """As `scored`, with whether each is right."""
+    for key, fork, completions, scores in scored(played, grader, text):
+        yield key, fork, completions, [score == 1 for score in scores]
 
 
 def _requests(fork: Fork, trials: Sequence[Trial]) -> Iterator[Request | None]:

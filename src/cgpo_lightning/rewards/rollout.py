@@ -12,7 +12,7 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.grading import Grader, can_be_right, require_gradable
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.rewards.interface import Fork, Reward, Scores
-from cgpo_lightning.rewards.playing import Trial, continue_forks, graded
+from cgpo_lightning.rewards.playing import Trial, continue_forks, scored
 from cgpo_lightning.sampling.interface import Completion, Decoding, usage_of
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
@@ -20,7 +20,7 @@ from cgpo_lightning.storage.cache import derive_seed
 
 @dataclass
 class RolloutReward(Reward):
-    """A candidate's score is the share of its rollouts that reach the known answer, or pass the problem's tests."""
+    """A candidate's score is the mean score of its rollouts: with known answers or tests, the share that is right."""
 
     rollouts: int = 4
     """Responses sampled to the end from each candidate. More of them rank better, and cost in proportion."""
@@ -41,7 +41,7 @@ class RolloutReward(Reward):
         return [found[index] for index in range(len(forks))]
 
     def play(
-        self, responder: Responder, forks: Iterable[tuple[int, Fork]]
+        self, responder: Responder, forks: Iterable[tuple[int, Fork]], cache_dir: str | None = None
     ) -> Iterator[tuple[int, list[float], Counter[str]]]:
         """Each fork's index, its scores and what was generated for it, in the order in which the forks finish."""
         waiting = iter(forks)
@@ -49,8 +49,15 @@ class RolloutReward(Reward):
             return
         decoding = Decoding(stop_ids=responder.stop_ids, temperature=first[1].temperature, confidences=False)
         planned = ((index, fork, self._trials(fork)) for index, fork in chain([first], waiting))
-        for index, _, rollouts, right in graded(continue_forks(responder, planned, decoding), self._grader, _text):
-            yield index, np.reshape(right, (-1, self.rollouts)).mean(1).tolist(), usage_of(rollouts)
+        self._grader.cache_dir = cache_dir
+        for index, fork, rollouts, found in scored(continue_forks(responder, planned, decoding), self._grader, _text):
+            scores = np.array(found, dtype=float).reshape(-1, self.rollouts)  # no verdict becomes NaN
+            require(
+                not np.isnan(scores).all(1).any(),
+                f"{fork.problem.where}: the checker gave no verdict on any rollout of a candidate. Run again once it "
+                "can judge them; its verdicts so far are kept.",
+            )
+            yield index, np.nanmean(scores, 1).tolist(), usage_of(rollouts)
 
     def _trials(self, fork: Fork) -> list[Trial]:
         candidates = enumerate(fork.candidate_ids)

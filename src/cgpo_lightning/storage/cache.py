@@ -13,7 +13,7 @@ from cgpo_lightning.storage.fingerprint import fingerprint
 FORMAT_VERSION = 3
 """Of pair files and checkpoints."""
 _CACHE_VERSION = 1
-_STAGES = "samples candidates forks branches grades rollouts confidences reference responses hashes probes"
+_STAGES = "samples candidates forks branches grades rollouts confidences reference responses hashes probes verdicts"
 _ENTRY = re.compile(rf"({_STAGES.replace(' ', '|')})-[0-9a-f]{{32}}")
 _IN_AN_ENTRY = re.compile(r"\.?(\d{9}\.parquet|[0-9a-f]{32})(\.lock|\.[0-9a-f]{8}\.partial)?")
 

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Si
 from contextlib import closing, suppress
 from decimal import Decimal
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -25,17 +25,20 @@ from cgpo_lightning.storage.atomic import atomic
 MAX_CSV_CELL, MAX_LINE, MAX_JSON_LIST = 2**26, 2**28, 2**28  # characters
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?(:[\w.-]+){0,2}(@[\w./-]+)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TITLE_HINT = "If a title sits above the header, delete it."
+_TITLE_HINT = "The first line must be the header: add it if it is missing, and delete any title above it."
+_WRAPPERS = ("examples", "data", "rows", "records", "items", "questions", "problems", "instances")
 
 
 class Row(dict[str, Any]):
     """One record, with column names trimmed and in lower case. `where` names it in messages."""
 
-    def __init__(self, original: Mapping[str, Any], where: str) -> None:
+    def __init__(self, original: Mapping[str, Any], where: str, delimiter: str = "") -> None:
         super().__init__((name.strip().lower(), value) for name, value in original.items())
         require(len(self) == len(original), f"{where}: two columns differ only in letter case or spaces; rename one.")
         self.original = original
         self.where = where
+        self.delimiter = delimiter
+        """That of its CSV file, if it comes from one."""
 
     def text(self, column: str) -> str | None:
         """The cell as text, or None if it is absent or blank. Numbers are spelled out and text is never retyped."""
@@ -82,7 +85,8 @@ class Row(dict[str, Any]):
         found = [name for name in names if name in self]
         if not found:
             wanted, present = " or ".join(f"`{name}`" for name in names), ", ".join(self)[:200]
-            raise CGPOError(f"{self.where}: no column {wanted} (found: {present}). {remedy} {_TITLE_HINT}")
+            hint = f" {_TITLE_HINT}" if self.delimiter else ""
+            raise CGPOError(f"{self.where}: no column {wanted} (found: {present}). {remedy}{hint}")
         same = all(self[name] == self[found[0]] for name in found)
         require(same, f"{self.where}: the columns {' and '.join(found)} could each be meant. {remedy}")
         return found[0]
@@ -193,14 +197,27 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
+    with closing(_lines(path)) as lines:
+        top = [line.strip() for line in islice(filter(str.strip, lines), 2)]
+    if not top or (top[1:] and top[0].startswith("{") and top[0].endswith("}") and top[1].startswith("{")):
+        yield from _jsonl_rows(path)  # `datasets` and pandas write JSON lines under this name too
+        return
     with _open_text(path) as file:
-        if not (text := file.read(2**16)).lstrip().startswith("["):  # `datasets` and pandas write JSON lines so too
-            yield from _jsonl_rows(path)
-            return
-        text += file.read(MAX_JSON_LIST)
+        text = file.read(MAX_JSON_LIST)
         require(not file.read(1), f"{path} is over the limit of {MAX_JSON_LIST:,} characters. Save it as .jsonl.")
-    for number, value in enumerate(_parse_json(text, path, 1), 1):
+    for number, value in enumerate(_records(_parse_json(text, path, 1)), 1):
         yield _object_row(value, f"{path}, row {number}")
+
+
+def _records(content: Any) -> list[Any]:
+    """A list of rows, rows under their ids, an object that wraps the list, or one row."""
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else [content]
+    if all(isinstance(value, dict) for value in content.values()):
+        return list(content.values())
+    lists = (content[name] for name in _WRAPPERS if isinstance(content.get(name), list))
+    is_a_row = not content.keys().isdisjoint(("question", "prompt", "answer"))
+    return [content] if is_a_row else next(lists, [content])
 
 
 def _csv_rows(path: Path) -> Iterator[Row]:
@@ -212,6 +229,11 @@ def _csv_rows(path: Path) -> Iterator[Row]:
         try:
             header = [name.strip() for name in next(reader, [])]
             named = [name for name in header if name]
+            require(
+                not (any(name.isdigit() for name in named) and any(len(name.split()) > 4 for name in named)),
+                f"{path}: the header is missing, as the first line holds data. Add a line such as "
+                f"{f'question{delimiter}answer'!r} above it.",
+            )
             require(len(set(named)) == len(named), f"{path}: the header names a column twice; rename one.")
             for cells in reader:
                 where = f"{path}, line {skipped + reader.line_num}"
@@ -223,7 +245,8 @@ def _csv_rows(path: Path) -> Iterator[Row]:
                 )
                 if any(cell.strip() for cell in cells):
                     cells += [""] * (len(header) - len(cells))
-                    yield Row({name: cell for name, cell in zip(header, cells, strict=False) if name}, where)
+                    by_name = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                    yield Row(by_name, where, delimiter)
         except csv.Error as error:
             raise CGPOError(f"{path}, line {skipped + reader.line_num}: {error}. Check the quotes there.") from None
 
