@@ -1,6 +1,7 @@
 """Check the graders against public data whose verdicts are known. Exits with 1 if a check falls short."""
 
 import argparse
+import asyncio
 import io
 import sys
 import time
@@ -54,6 +55,29 @@ def check_leetcode(rows: Rows) -> bool:
     return check("Solutions of another problem rejected", swapped, [False] * len(rows)) and accepted
 
 
+async def mock_judge(response: str, row: dict[str, Any]) -> bool:
+    with open(row["calls"], "a") as file:
+        file.write(".")
+    await asyncio.sleep(0.5)
+    return response.endswith("0")
+
+
+def check_judge(count: int) -> bool:
+    """Grade twice with a judge that takes 0.5 s a call. The second run must make no call."""
+    made = []
+    with TemporaryDirectory() as folder:
+        responses, calls = Path(folder, "responses.jsonl"), Path(folder, "calls")
+        write_jsonl(responses, ({"response": str(n), "calls": str(calls)} for n in range(count)))
+        for title in ("Mock judge", "The same again"):
+            calls.write_text("")
+            start = time.perf_counter()
+            with redirect_stdout(io.StringIO()):
+                grade(str(responses), f"{folder}/results.jsonl", checker=mock_judge, cache_dir=f"{folder}/cache")
+            made.append(len(calls.read_text()))
+            print(f"{title}: {made[-1]:,} calls in {time.perf_counter() - start:.1f} s", flush=True)
+    return made == [count, 0]
+
+
 def method(row: dict[str, Any]) -> str:
     return row["entry_point"].rpartition(".")[2]
 
@@ -63,16 +87,18 @@ def main() -> None:
     parser.add_argument("--gsm8k", help="GSM8K model outputs, with `answer`, `response` and the label `is_correct`")
     parser.add_argument("--math500", help="MATH-500, with `solution` and `answer`")
     parser.add_argument("--leetcode", help="a split of LeetCodeDataset")
+    parser.add_argument("--judge", type=int, help="the number of calls to time on a mock judge")
     paths = {name: path for name, path in vars(parser.parse_args()).items() if path}
     if not paths:
-        parser.error("give at least one data file")
+        parser.error("give at least one data file, or --judge")
     checks: dict[str, Callable[[Rows], bool]] = {
         "gsm8k": check_gsm8k,
         "math500": check_math500,
         "leetcode": check_leetcode,
     }
     try:
-        passed = [checks[name](list(read_rows(path))) for name, path in paths.items()]
+        passed = [check_judge(paths.pop("judge"))] if "judge" in paths else []
+        passed += [checks[name](list(read_rows(path))) for name, path in paths.items()]
     except CGPOError as error:
         sys.exit(str(error))
     sys.exit(0 if all(passed) else 1)
