@@ -23,7 +23,9 @@ def turn(role, text):
 
 def sft(network, tokenizer, problems, options, config):
     solutions = ((problem, solution_text(problem, DataOptions())) for problem in problems)
-    rows = [{"prompt": turn("user", p.question), "completion": turn("assistant", text)} for p, text in solutions if text]
+    rows = [
+        {"prompt": turn("user", p.question), "completion": turn("assistant", text)} for p, text in solutions if text
+    ]
     schedule = {"learning_rate": options.rate, "num_train_epochs": options.epochs, "warmup_steps": 4}
     arguments = SFTConfig(per_device_train_batch_size=8, **schedule, **config)
     if rows:
@@ -49,7 +51,9 @@ def grpo(network, tokenizer, problems, options, config):
     sampling = {"max_completion_length": options.max_new_tokens, "temperature": 0.7, "use_vllm": False}
     arguments = GRPOConfig(learning_rate=options.grpo_rate, lr_scheduler_type="constant", **sizes, **sampling, **config)
     data = Dataset.from_list([{"prompt": turn("user", p.question), "index": n} for n, p in enumerate(problems)])
-    GRPOTrainer(network, reward, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Budget()]).train()
+    GRPOTrainer(
+        network, reward, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Budget()]
+    ).train()
     return sum(lengths)
 
 

@@ -132,9 +132,12 @@ class CGPOModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = optimizers.make_optimizer(self.parameters(), self.options)
-        scheduler = optimizers.make_scheduler(
-            optimizer, lambda: self.options, state_of(self.trainer).on_schedule, self.global_step
-        )
+        state = state_of(self.trainer)
+
+        def rate(step: int) -> float:
+            return optimizers.learning_rate(*state.on_schedule(step), self.options) * state.round.rate_factor
+
+        scheduler = optimizers.make_scheduler(optimizer, rate, self.global_step)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def configure_gradient_clipping(

@@ -12,6 +12,7 @@ from cgpo_lightning.stopping import stop_if_signalled
 
 STAGES = {
     "samples": "sample responses",
+    "solutions": "check the solutions",
     "search": "search for right responses",
     "grades": "grade them",
     "rollouts": "fork the wrong ones",

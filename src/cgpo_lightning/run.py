@@ -50,6 +50,8 @@ class Round:
     number: int = 0
     first_step: int = 0
     first_epoch: int = 0
+    rate_factor: float = 1.0
+    """What the learning rate is multiplied by, since earlier rounds did harm."""
     own_schedule: bool = False
     """In format version 2, the schedule began again in each round. A round that was begun so also ends so."""
 

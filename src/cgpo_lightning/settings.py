@@ -5,17 +5,16 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from cgpo_lightning.errors import require
-from cgpo_lightning.recipes import Paper, ReadyMade, Recipe, Verified
+from cgpo_lightning.recipes import Recipe
+from cgpo_lightning.recipes.choice import choose_recipe
 from cgpo_lightning.recipes.corpus import Corpus
-from cgpo_lightning.recipes.interface import RECIPE_OPTIONS
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.training.options import ModelOptions
 from cgpo_lightning.training.ranks import run_seed
 
-_RECIPES: list[Recipe] = [Verified(), Paper(), ReadyMade()]
-"""Where none is named, the first one that reads all the given options is used."""
 _PAPERS = {
     "data.rounds": 1,
+    "data.samples_per_problem": 1,
     "data.temperature": 0.7,
     "data.candidates": 8,
     "data.stop_quantile": 0.02,
@@ -61,7 +60,7 @@ def resolve(
         not resident or given.rounds in (None, 1),
         f"data.rounds={given.rounds} has a new reference in each round, so it cannot take model.reference=resident.",
     )
-    recipe = _recipe(given, earlier.get("data.recipe"))
+    recipe = choose_recipe(given, earlier.get("data.recipe", {}).get("class"))
     defaults: dict[str, Any] = _PAPERS | recipe.defaults(corpus, lora=bool(model["lora_rank"]))
     if resident or given.server or one_round:
         defaults["data.rounds"] = 1
@@ -84,16 +83,6 @@ def resolve(
     chosen |= {"trainer.max_epochs": epochs} if max_epochs is None and epochs > 0 else {}
     chosen = {name: value for name, value in chosen.items() if value is not None and name != "data.seed"}
     return Settings(options, data, recipe, epochs, max_steps, chosen)
-
-
-def _recipe(options: DataOptions, earlier: dict[str, Any] | None) -> Recipe:
-    given = {name for name in RECIPE_OPTIONS if getattr(options, name) is not None}
-    fitting = [recipe for recipe in _RECIPES if given <= recipe.reads] or _RECIPES[-1:]
-    same = (recipe for recipe in fitting if earlier and earlier["class"] == type(recipe).__name__)
-    recipe = options.recipe or next(same, fitting[0])
-    unread = ", ".join(f"data.{name}" for name in sorted(given - recipe.reads))
-    require(not unread, f"The recipe {type(recipe).__name__} does not read {unread}. Unset that, or data.recipe.")
-    return recipe
 
 
 def _rounds(data: DataOptions, corpus: Corpus) -> int:

@@ -16,7 +16,7 @@ _SECTIONS = {
     "Required, here or in a config": "model.policy data.problems output!",
     "The plan": "gpu gpus price probe",
     "Data": "data.validation_problems data.checker data.reward data.template data.max_new_tokens "
-    "data.samples_per_problem data.rounds data.server",
+    "data.solution_column data.budget data.server",
     "Training": "model.learning_rate model.beta model.lora_rank trainer.max_epochs",
     "The run": "config ckpt_path trainer.default_root_dir trainer.devices seed_everything",
 }

@@ -44,6 +44,8 @@ class Summary:
     cut_off_rollouts: int = 0
     solved: dict[str, int] = field(default_factory=dict)
     """How many problems were solved always, sometimes and never, over all their graded responses."""
+    budget: int | None = None
+    """The round's share of `data.budget`."""
     passes: int = 1
     """How many times an epoch goes over these rows."""
 
@@ -70,7 +72,7 @@ class Summary:
         if self.responses and (self.cut_off or 0) > self.responses / 2:
             advice.append("Most responses were cut off before their end. Raise data.max_new_tokens.")
         if self.solved.get("never", 0) > 0.9 * total:
-            advice.append("Few problems were solved. Add easier ones, or raise data.samples_per_problem.")
+            advice.append("Few problems were solved. Add solutions or easier problems, or allow more tries.")
         elif self.solved.get("always", 0) > 0.9 * total:
             advice.append("Nearly every problem is solved already. Add harder ones.")
         elif self.kept < _FEW_PAIRS:
@@ -89,8 +91,9 @@ class Summary:
     def __str__(self) -> str:
         lines = {"kept": f"{self.kept:,}", "dropped": self.causes}
         if self.trees:
-            pairs = counted(self.kept - self.trees, "preference pair")
-            lines["kept"] = f"the responses to {counted(self.trees, 'problem')}, and {pairs}"
+            pairs = f", and {counted(self.kept - self.trees, 'preference pair')}" * (self.kept > self.trees)
+            passes = f", for {self.passes} passes" * (self.passes > 1)
+            lines["kept"] = f"the responses to {counted(self.trees, 'problem')}{pairs}{passes}"
         elif self.threshold is not None:
             lines["threshold"] = f"a branch ends at a token whose confidence is under τ = {self.threshold:.3g}"
         if self.responses is not None:
@@ -102,7 +105,8 @@ class Summary:
                 **self.solved
             )
         if self.generated_tokens:
-            lines["tokens"] = f"{self.generated_tokens:,} were generated for these pairs"
+            lines["tokens"] = f"{self.generated_tokens:,} were generated"
+            lines["tokens"] += f", of this round's budget of {self.budget:,}" if self.budget else ""
         if not self.trees:
             lines["mean tokens"] = ", ".join(f"{part} {length:.1f}" for part, length in self.mean_lengths.items())
         if self.computed:

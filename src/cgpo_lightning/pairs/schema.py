@@ -38,6 +38,7 @@ PAIR_SCHEMA = pa.schema(
         "branch_labels": pa.list_(pa.bool_()),
         "branch_weights": FLOATS,
         "branch_scores": FLOATS,
+        "tried": TEXTS,
     }
 )
 DRAFT_SCHEMA = PAIR_SCHEMA.append(pa.field("dropped", pa.string()))

@@ -54,7 +54,7 @@ def measure_lengths(
         texts = [
             responder.response_text(*s) * (c.finish != "length") for s, c in zip(samples, completions, strict=True)
         ]
-        with Grader() as grader:
+        with Grader(options.cache_dir) as grader:
             lengths = replace(lengths, solved=float(np.mean(grader.grade(texts, [p.gold for p, _ in asked]))))
     return lengths, samples
 

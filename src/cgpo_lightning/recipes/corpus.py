@@ -12,6 +12,7 @@ from cgpo_lightning.grading import require_gradable
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.task import Task
+from cgpo_lightning.recipes.choice import choose_recipe
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.sampling.remote import RemoteResponder
 from cgpo_lightning.sampling.responder import Responder
@@ -35,7 +36,9 @@ class Corpus:
 
     @cached_property
     def problems(self) -> list[Problem]:
-        return [] if self.options.pairs else self.task.read_sources(self.options.problem_sources)
+        options = self.options
+        solutions = [options.solution_column or "solution"] * ("solution_column" in choose_recipe(options).reads)
+        return [] if options.pairs else self.task.read_sources(options.problem_sources, solutions)
 
     @cached_property
     def validation_problems(self) -> list[Problem]:

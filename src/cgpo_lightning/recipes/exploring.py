@@ -130,7 +130,7 @@ class Exploration:
     def _settle(self) -> None:
         tree, verdicts = self.grading.popleft()
         response = tree.responses[-1]
-        [response.score] = map(float, verdicts.result())
+        response.score = verdicts.scores()[0] or 0
         self._ask(tree, response)
 
     def _ask(self, tree: _Tree, last: Any) -> None:

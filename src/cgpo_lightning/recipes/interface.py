@@ -14,7 +14,8 @@ lazy from cgpo_lightning.recipes.tools import Tools
 Draft = dict[str, Any]
 """A row of a pairs file, or {"dropped": cause} for one that is left out and counted."""
 
-RECIPE_OPTIONS = ("pairs", "samples", "reward", "temperature", "candidates", "fork_rule", "stop_quantile", "branches")
+FORK_OPTIONS = {"samples", "samples_per_problem", "temperature", "candidates", "fork_rule", "stop_quantile", "branches"}
+RECIPE_OPTIONS = {*FORK_OPTIONS, "pairs", "reward", "budget", "solution_column"}
 """The options under `data` that only some recipes read."""
 _MOST_ROUNDS, _LEAST_SAMPLES_A_ROUND = 8, 70
 _RATE_TIMES_WIDTH = 1.25e-5 * 576  # tuned at a width of 576. Adam's best rate falls in proportion to the width.
@@ -23,10 +24,12 @@ _RATE_TIMES_WIDTH = 1.25e-5 * 576  # tuned at a width of 576. Adam's best rate f
 class Recipe(ABC):
     """Write a subclass as a frozen dataclass. Its fields are then options, such as `--data.recipe.tries`."""
 
-    reads: ClassVar[set[str]] = {"temperature"}
+    reads: ClassVar[set[str]] = {"temperature", "samples_per_problem"}
     """Those of RECIPE_OPTIONS that it takes. Any other is refused."""
     compares: ClassVar[bool] = True
     """Whether its rows can have rejected branches, so that the reference has something to score."""
+    slows_after_harm: ClassVar[bool] = False
+    """Whether the learning rate is halved after a round that lowered the validation accuracy significantly."""
 
     @abstractmethod
     def grow(self, tools: Tools) -> Iterable[Draft | pa.Table]:
@@ -35,7 +38,7 @@ class Recipe(ABC):
     def defaults(self, corpus: Corpus, *, lora: bool) -> dict[str, Any]:
         """Values for options that the user left unset, by their dotted names. These suit likelihood training."""
         options = corpus.options
-        samples = len(corpus.problems) * options.samples_per_problem * (not options.samples)
+        samples = len(corpus.problems) * (options.samples_per_problem or 1) * (not options.samples)
         rounds = options.rounds or max(1, min(_MOST_ROUNDS, samples // _LEAST_SAMPLES_A_ROUND))
         width = corpus.source.config.get_text_config().hidden_size
         return {

@@ -29,15 +29,19 @@ class DataOptions(Task):
     samples: str | None = None
     """Responses that another engine sampled, in place of the first stage."""
     recipe: Recipe | None = None
-    """The class that makes the rows to train on. By default ReadyMade with data.pairs, Paper with data.reward, and
-    else Verified."""
+    """The class that makes the rows to train on. By default Search. With data.pairs it is ReadyMade, with data.reward
+    Paper, and with another option that Search does not read, such as data.candidates, Verified."""
+    solution_column: str | None = None
+    """The column of right responses, by default `solution`. Rows may lack one."""
+    budget: int | None = None
+    """The most tokens to generate in all rounds together. By default, a search gives each problem up to six tries."""
     reward: Reward | None = None
     """What ranks the candidates at a fork, for the paper's method, such as RolloutReward or ASPRML."""
     rounds: int = AUTO
-    """Divide the samples into this many rounds, each made by the model that the round before trained. By default 1
+    """Train in this many rounds, each on rows made by the model that the round before trained. By default 1
     with a reward, and else up to 8."""
-    samples_per_problem: int = 1
-    """Responses sampled for each problem."""
+    samples_per_problem: int = AUTO
+    """Responses sampled for each problem, by default 1."""
     temperature: float = AUTO
     """For sampling and for confidences. By default 0.7 with a reward (the paper states none), and else 0.3."""
     max_new_tokens: int = DEFAULT_NEW_TOKENS
@@ -58,7 +62,7 @@ class DataOptions(Task):
     seed: int = AUTO
     """For building and for the validation split. By default the run's; set it to let training seeds share pairs."""
     pairs_per_step: int = AUTO
-    """Pairs in an optimizer step, over all devices. By default 128, or from 8 up for the verified recipe."""
+    """Pairs in an optimizer step, over all devices. By default 128 with a reward, and else from 8 up."""
     group_by_problem: bool = False
     """Shuffle problems and not pairs, so that a problem's samples meet in one step and share their prompt."""
     validation_fraction: float = 0.0
@@ -88,6 +92,7 @@ class DataOptions(Task):
         require(self.fork_rule is None or callable(self.fork_rule), "data.fork_rule must be a function.")
         for name in (
             "rounds",
+            "budget",
             "samples_per_problem",
             "max_new_tokens",
             "max_length",
@@ -98,7 +103,7 @@ class DataOptions(Task):
             value = getattr(self, name)
             require(value is None or value >= 1, f"data.{name}={value} must be 1 or more.")
         require(
-            self.samples_per_problem <= MAX_SAMPLES_PER_PROBLEM,
+            (self.samples_per_problem or 1) <= MAX_SAMPLES_PER_PROBLEM,
             f"data.samples_per_problem={self.samples_per_problem} is over the limit of {MAX_SAMPLES_PER_PROBLEM}.",
         )
         require(

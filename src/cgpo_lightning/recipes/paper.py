@@ -16,7 +16,7 @@ from cgpo_lightning.pairs.schema import DRAFT_SCHEMA, SIDES
 from cgpo_lightning.recipes.branches import grow_branches
 from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.recipes.forks import Forks
-from cgpo_lightning.recipes.interface import RECIPE_OPTIONS, Recipe
+from cgpo_lightning.recipes.interface import FORK_OPTIONS, Recipe
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.samples import sampling_work
 from cgpo_lightning.recipes.tools import Tools
@@ -35,7 +35,7 @@ _REWARDS = pa.schema({"rewards": pa.list_(pa.float64())})
 class Paper(Recipe):
     """The paper's method. It needs `data.reward`."""
 
-    reads: ClassVar = {*RECIPE_OPTIONS} - {"pairs"}
+    reads: ClassVar = {*FORK_OPTIONS, "reward"}
 
     def defaults(self, corpus: Corpus, *, lora: bool) -> dict[str, Any]:
         options = corpus.options
@@ -116,7 +116,9 @@ def _rewards(tools: Tools, forks: Forks, reward: Reward, identity: Any) -> Stage
         if isinstance(reward, RolloutReward) and type(reward).score is RolloutReward.score:
 
             def play(spans: Iterable[range]) -> Iterator[tuple[int, dict[str, Any]]]:
-                played = reward.play(tools.responder, ((i, fork) for i, fork, _ in forks.each(spans, count)))
+                played = reward.play(
+                    tools.responder, ((i, fork) for i, fork, _ in forks.each(spans, count)), tools.options.cache_dir
+                )
                 return ((i, {"rewards": scores, "usage": usage}) for i, scores, usage in played)
 
             return tools.stream(stage, play, _REWARDS)

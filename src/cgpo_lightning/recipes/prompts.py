@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from cgpo_lightning.errors import CGPOError, require
+from cgpo_lightning.problems.literal import LiteralEncoder
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
@@ -111,16 +112,17 @@ def _given(tools: Tools, _: int | None) -> Iterator[Prompt]:
     require(seen, f"{options.samples} has no rows. It needs at least one question with its response.")
 
 
+def response_ids(problem: Problem, prompt_ids: list[int], text: str, responder: Responder) -> list[int]:
+    [ids] = responder.prompter.encode([responder.prompter.text(problem) + text])
+    if ids[: len(prompt_ids)] == prompt_ids:
+        return ids[len(prompt_ids) :]
+    return LiteralEncoder(responder.tokenizer).encode([text])[0]  # the join merged tokens that generation has apart
+
+
 def _response_ids(row: Row, problem: Problem, prompt_ids: list[int], responder: Responder) -> list[int]:
     if row.get("response_ids") is not None:
         ids = read_ids(row, "response_ids", responder)
     else:
         text = row.text(row.column(["response"], remedy="Give `response` (text) or `response_ids`.")) or ""
-        [ids] = responder.prompter.encode([responder.prompter.text(problem) + text])
-        if ids[: len(prompt_ids)] == prompt_ids:
-            ids = ids[len(prompt_ids) :]
-        else:  # the join merged tokens that the engine had apart
-            ids = responder.tokenizer.encode(text, add_special_tokens=False)
-        if row.get("finish_reason") == "stop" and responder.end_id is not None:
-            ids.append(responder.end_id)
+        ids = responder.closed(response_ids(problem, prompt_ids, text, responder), str(row.get("finish_reason")))
     return ids[: next((i + 1 for i, token in enumerate(ids) if token in responder.stop_ids), None)]

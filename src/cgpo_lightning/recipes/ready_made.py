@@ -17,7 +17,7 @@ from cgpo_lightning.problems.problem import Problem, problem_id
 from cgpo_lightning.recipes.branches import pair_text
 from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.recipes.forks import fork_positions
-from cgpo_lightning.recipes.interface import RECIPE_OPTIONS, Draft, Recipe
+from cgpo_lightning.recipes.interface import FORK_OPTIONS, Draft, Recipe
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.prompts import HELD_OUT, OVER_LONG, read_ids
 from cgpo_lightning.recipes.text_pairs import LAYOUTS, STEPS, from_text
@@ -33,9 +33,9 @@ from cgpo_lightning.storage.tables import Row, read_rows
 
 @dataclass(frozen=True)
 class ReadyMade(Recipe):
-    """The rows of `data.pairs`. It takes every option, so that pairs can stand in for the data of any config."""
+    """The rows of `data.pairs`. It takes the paper's options too, so that pairs can stand in for a config's data."""
 
-    reads: ClassVar = {*RECIPE_OPTIONS}
+    reads: ClassVar = {*FORK_OPTIONS, "reward", "pairs"}
 
     def defaults(self, corpus: Corpus, *, lora: bool) -> dict[str, Any]:
         """Rows of whole responses are trained on as the recipes that write them would."""

@@ -3,8 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,12 @@ from cgpo_lightning.storage.shards import Advance, Rows, Stage, Workers, ids_dig
 from cgpo_lightning.storage.tables import without_columns
 
 
+@cache
+def _own_code() -> str:
+    """A fingerprint knows this package's code only by name, and a stored search must not outlive a change to it."""
+    return digest([Path(__file__).with_name(name).read_bytes() for name in ("search.py", "exploring.py")])
+
+
 @dataclass
 class Tools:
     corpus: Corpus
@@ -56,8 +62,13 @@ class Tools:
                 yield from kept_pairs((iter if is_table else draft_tables)(drafts), self.summary)
         finally:
             self.responder.release()
+            self.grader.close()
         self.summary.decode_slots = self.responder.slots_used
         require_pairs(self.summary.kept or allow_empty, self.summary)
+
+    @cached_property
+    def grader(self) -> Grader:
+        return Grader(self.options.cache_dir)
 
     @cached_property
     def held_out(self) -> set[str]:
@@ -67,7 +78,14 @@ class Tools:
     @cached_property
     def prompts(self) -> list[Prompt]:
         """This round's share of the samples."""
-        prompts = read_prompts(self, len(self.earlier))
+        return self._shown(read_prompts(self, len(self.earlier)))
+
+    @cached_property
+    def all_prompts(self) -> list[Prompt]:
+        """The samples of all rounds. Only the first round counts the problems that are left out."""
+        return self._shown(read_prompts(replace(self, summary=Summary()) if self.earlier else self, None))
+
+    def _shown(self, prompts: list[Prompt]) -> list[Prompt]:
         if prompts and not self.earlier:
             self.responder.show_prompt(prompts[0].problem)
         return prompts
@@ -82,16 +100,15 @@ class Tools:
             budget: The most tokens to generate for all the prompts together.
             decoding: The `temperature`, if not that of the options, and how many `alternatives` to record.
         """
-        require_gradable([prompt.problem for prompt in prompts], "training with no data.reward (such as ASPRML)")
+        require_gradable([prompt.problem for prompt in prompts], "training with no solution and no data.reward")
         decoding = {"temperature": self.options.temperature, "confidences": False} | decoding
-        identity = self.identity_of("the recipe", lambda: explorer), self.grading_key(prompts)
+        identity = self.identity_of("the recipe", lambda: explorer), _own_code(), self.grading_key(prompts)
         key = self.sampling_key(prompts), identity, decoding, self.options.max_new_tokens, budget
 
         def run(span: range, advance: Advance) -> pa.Table:
             share = budget and int(budget * len(span) / len(prompts))
-            with Grader() as grader:
-                exploration = Exploration(self.responder, grader, self.options, share, advance)
-                return exploration.run(explorer, prompts[span.start : span.stop], decoding)
+            exploration = Exploration(self.responder, self.grader, self.options, share, advance)
+            return exploration.run(explorer, prompts[span.start : span.stop], decoding)
 
         stage = self.run(self.stage("search", key, len(prompts)), run)
 
@@ -143,14 +160,22 @@ class Tools:
         """The run's own stages are cut small enough to give each rank a shard."""
         size = self.options.shard_size
         size = min(size, max(1, -(-rows // self.workers.count))) if self.folder else size
-        return Stage(entry(self.folder or self.corpus.cache, name, key, size), rows, size)
+        stage = Stage(entry(self.folder or self.corpus.cache, name, key, size), rows, size)
+        for span in filter(lambda span: stage.path(span).exists(), stage.spans):
+            if stage.notes(span).get("only for") not in (None, self.workers.job):
+                stage.path(span).unlink(missing_ok=True)
+        return stage
+
+    def _notes(self, usage: Counter[str]) -> dict[str, str]:
+        """A response that got no verdict counts as wrong in this job. No other job takes over such a shard."""
+        return {"usage": json.dumps(usage)} | ({"only for": self.workers.job} if self.grader.no_verdicts else {})
 
     def run(self, stage: Stage, compute: Callable[[range, Advance], pa.Table]) -> Stage:
         """Each shard keeps what was generated for it, so that the summary is the same with a warm cache."""
 
         def counted(span: range, advance: Advance) -> pa.Table:
             self.responder.usage.clear()
-            return compute(span, advance).replace_schema_metadata({"usage": json.dumps(self.responder.usage)})
+            return compute(span, advance).replace_schema_metadata(self._notes(self.responder.usage))
 
         return self._count(stage, stage.run(counted, self.workers))
 
@@ -159,14 +184,14 @@ class Tools:
 
         def tabulate(rows: list[dict[str, Any]]) -> pa.Table:
             usage = sum((row.get("usage", Counter()) for row in rows), Counter[str]())
-            return pa.Table.from_pylist(rows, schema.with_metadata({"usage": json.dumps(usage)}))
+            return pa.Table.from_pylist(rows, schema.with_metadata(self._notes(usage)))
 
         return self._count(stage, stage.stream(compute, tabulate, self.workers))
 
     def _count(self, stage: Stage, computed: int) -> Stage:
         usage = Counter[str]()
         for span in stage.spans:
-            usage.update(json.loads((stage.read(span, []).schema.metadata or {}).get(b"usage", "{}")))
+            usage.update(json.loads(stage.notes(span).get("usage", "{}")))
         self.summary.count_stage(stage, computed, usage)
         return stage
 

@@ -15,19 +15,19 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from cgpo_lightning import method
-from cgpo_lightning.grading import Grader, require_gradable
+from cgpo_lightning.grading import require_gradable
 from cgpo_lightning.models.tree import Ids
 from cgpo_lightning.pairs.schema import FLOATS, IDS, SIDES
 from cgpo_lightning.recipes.branches import fork_columns, pair_text
 from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.recipes.forks import Forks
-from cgpo_lightning.recipes.interface import RECIPE_OPTIONS, Draft, Recipe
+from cgpo_lightning.recipes.interface import FORK_OPTIONS, Draft, Recipe
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.samples import sampling_work
 from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.recipes.work import Decode, Lengths, Score, Train, Work
 from cgpo_lightning.rewards import Fork
-from cgpo_lightning.rewards.playing import Trial, continue_forks, graded
+from cgpo_lightning.rewards.playing import Trial, continue_forks, scored
 from cgpo_lightning.sampling.interface import Completion, Decoding, usage_of
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.shards import Advance, Stage
@@ -43,7 +43,7 @@ _ROLLOUTS = pa.schema(
 class Verified(Recipe):
     """Samples, and one fork of each problem that they do not solve. With `data.candidates=0`, rejection sampling."""
 
-    reads: ClassVar = {*RECIPE_OPTIONS} - {"pairs", "reward"}
+    reads: ClassVar = FORK_OPTIONS
 
     def defaults(self, corpus: Corpus, *, lora: bool) -> dict[str, Any]:
         return super().defaults(corpus, lora=lora) | {"data.candidates": 2}
@@ -68,14 +68,13 @@ class Verified(Recipe):
         samples, threshold = tools.sample()
         names = [(prompt.problem.id, prompt.occurrence) for prompt in prompts]
         groups = [list(group) for _, group in groupby(range(len(names)), names.__getitem__)]
-        with Grader() as grader:
-            key = samples.folder.name, samples.content(["ids"]), *tools.grading_key(prompts)
-            grades = tools.run(tools.stage("grades", key, len(prompts)), partial(_grade, tools, grader, samples))
-            right = [verdict for table in grades.tables() for verdict in table[0].to_pylist()]
-            unsolved = {group[0] for group in groups if not any(right[index] for index in group)}
-            forks = Forks(tools, samples, unsolved if options.candidates else ())
-            stage = tools.stage("rollouts", (grades.folder.name, forks.key(), options.candidates), len(forks.places))
-            rollouts = tools.stream(stage, partial(_roll_out, tools, grader, forks), _ROLLOUTS)
+        key = samples.folder.name, samples.content(["ids"]), *tools.grading_key(prompts)
+        grades = tools.run(tools.stage("grades", key, len(prompts)), partial(_grade, tools, samples))
+        right = [verdict for table in grades.tables() for verdict in table[0].to_pylist()]
+        unsolved = {group[0] for group in groups if not any(right[index] for index in group)}
+        forks = Forks(tools, samples, unsolved if options.candidates else ())
+        stage = tools.stage("rollouts", (grades.folder.name, forks.key(), options.candidates), len(forks.places))
+        rollouts = tools.stream(stage, partial(_roll_out, tools, forks), _ROLLOUTS)
 
         responses = (tools.responder.closed(**row) for t in samples.tables(["ids", "finish"]) for row in t.to_pylist())
         tried_at = (row for table in rollouts.tables() for row in table.to_pylist())
@@ -115,14 +114,14 @@ def _text(responder: Responder, prompt_ids: Ids, ids: list[int]) -> str:
     return responder.response_text(prompt_ids, ids) if ids[-1] in responder.stop_ids else ""
 
 
-def _grade(tools: Tools, grader: Grader, samples: Stage, span: range, _: Advance) -> pa.Table:
+def _grade(tools: Tools, samples: Stage, span: range, _: Advance) -> pa.Table:
     prompts = tools.prompts[span.start : span.stop]
     responses = (tools.responder.closed(**row) for row in samples.take(span, ["ids", "finish"]).to_pylist())
     texts = [_text(tools.responder, prompt.ids, ids) for prompt, ids in zip(prompts, responses, strict=True)]
-    return pa.table({"right": grader.grade(texts, [prompt.problem.gold for prompt in prompts])})
+    return pa.table({"right": tools.grader.grade(texts, [prompt.problem.gold for prompt in prompts])})
 
 
-def _roll_out(tools: Tools, grader: Grader, forks: Forks, spans: Iterable[range]) -> Iterator[tuple[int, Draft]]:
+def _roll_out(tools: Tools, forks: Forks, spans: Iterable[range]) -> Iterator[tuple[int, Draft]]:
     """For each fork: the places of the candidates that were tried, and each one's ids, confidences and verdict."""
     count, responder = tools.options.candidates, tools.responder
 
@@ -136,7 +135,8 @@ def _roll_out(tools: Tools, grader: Grader, forks: Forks, spans: Iterable[range]
         return _text(responder, fork.prompt_ids, fork.response_ids + responder.closed(rollout.ids, rollout.finish))
 
     played = continue_forks(responder, planned(), Decoding(stop_ids=responder.stop_ids, temperature=0))
-    for (index, places), _, rollouts, right in graded(played, grader, text):
+    for (index, places), _, rollouts, scores in scored(played, tools.grader, text):
+        right = [score == 1 for score in scores]
         ids = [responder.closed(rollout.ids, rollout.finish) for rollout in rollouts]
         row = {"places": places, "ids": ids, "confidences": [r.confidences for r in rollouts], "right": right}
         yield index, row | {"usage": usage_of(rollouts)}

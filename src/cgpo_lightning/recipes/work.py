@@ -20,6 +20,8 @@ class Lengths:
     solved: float = 0.5
     """The share of samples that are right."""
     cut_off: float = 0.0
+    with_solution: float = 0.0
+    """The share of problems that come with a solution."""
 
     @classmethod
     def assumed(cls, prompt: float, template: float, limit: int) -> Self:

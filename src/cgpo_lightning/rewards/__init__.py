@@ -6,6 +6,7 @@ from cgpo_lightning.rewards.logits import LogitsReward
 from cgpo_lightning.rewards.qwen_prm import QwenMathPRM
 from cgpo_lightning.rewards.rollout import RolloutReward
 from cgpo_lightning.rewards.step_tag import ASPRMD, ASPRML, MathShepherd, StepTagReward
+from cgpo_lightning.rewards.teacher import TeacherReward
 
 __all__ = [
     "ASPRMD",
@@ -18,4 +19,5 @@ __all__ = [
     "Reward",
     "RolloutReward",
     "StepTagReward",
+    "TeacherReward",
 ]

@@ -95,6 +95,12 @@ def is_most_accurate(run: Run, step: int) -> bool:
     return scores.get(step) == max(scores.values())
 
 
+def did_harm(run: Run, step: int) -> bool:
+    """Whether this step was validated, and is significantly worse than the step that was validated before it."""
+    paths = [run.results("before"), *(path for number, path in run.step_results().items() if number <= step)]
+    return step in run.step_results() and difference(*map(read_outcomes, paths[-2:])).significantly_worse
+
+
 def _step_scores(run: Run) -> dict[int, float]:
     return {step: accuracy(read_outcomes(path)).value for step, path in run.step_results().items()}
 

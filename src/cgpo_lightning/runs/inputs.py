@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource
 from cgpo_lightning.problems.arithmetic import arithmetic_rows
+from cgpo_lightning.problems.checker import checker_identity
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.templates import Prompting
 from cgpo_lightning.recipes.corpus import Corpus
@@ -38,7 +39,7 @@ def _inputs(corpus: Corpus) -> dict[str, Any]:
         "the chat template or the stop tokens": fingerprint(prompting),
         "the content of data.validation_problems": problems_digest(corpus.validation_problems),
         "the code of data.fork_rule": fingerprint(options.fork_rule, strict=False),
-        "the code of data.checker": fingerprint(options.checker, strict=False),
+        "the code of data.checker": checker_identity(options.checker, strict=False),
         "the code or arguments of data.recipe": own_recipe and fingerprint(options.recipe, strict=False),
         "the code or arguments of data.reward": options.reward and _reward(options.reward, root),
     }

@@ -127,7 +127,12 @@ def changed_options(saved: dict[str, Any], current: dict[str, Any]) -> list[str]
 
 def require_same_options(saved: dict[str, Any], current: dict[str, Any], path: Path, *, training: bool) -> None:
     changed = changed_options(saved, current if training else {name: current[name] for name in _DEFINES_THE_SCORES})
-    require(not changed, f"Cannot use {path}: {'; '.join(changed)}. Restore that, or start anew without --ckpt_path.")
+    remedy = "Restore that, or start anew without --ckpt_path."
+    if changed == ["the code of data.checker changed"]:
+        remedy += (
+            f" To go on with a mended checker, give it @checker_options(mends={saved['the code of data.checker']!r})."
+        )
+    require(not changed, f"Cannot use {path}: {'; '.join(changed)}. {remedy}")
 
 
 def newest_checkpoint(

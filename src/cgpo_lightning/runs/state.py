@@ -16,6 +16,7 @@ from cgpo_lightning.pairs.files import Summary, read_summary, require_pairs
 from cgpo_lightning.pairs.store import PairStore
 from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.run import Round, Run, new_run_name
+from cgpo_lightning.runs.accuracy import did_harm
 from cgpo_lightning.runs.reference import score_reference
 from cgpo_lightning.runs.rounds import grow_from_live, grow_from_start
 from cgpo_lightning.settings import Settings
@@ -109,10 +110,16 @@ class RunState:
 
     def advance(self, step: int, epoch: int) -> bool:
         """Grow the next round from the trained weights, which are also its reference. False if none has rows."""
+        factor = self.round.rate_factor
+        if self.settings.recipe.slows_after_harm and self.ranks.first(
+            self.ranks.rank == 0 and did_harm(self.run, step)
+        ):
+            log.warning("This round lowered the accuracy significantly, so the learning rate is halved from here on.")
+            factor /= 2
         for number in range(self.round.number + 1, self.rounds):
             self._announce(number)
             grow_from_live(self.corpus, self.settings.data, self.run, number, self.model)
-            if self._open_or_skip(Round(number=number, first_step=step, first_epoch=epoch)):
+            if self._open_or_skip(Round(number=number, first_step=step, first_epoch=epoch, rate_factor=factor)):
                 self.model.mark_start(anew=True)
                 self.score_reference()
                 return True

@@ -200,8 +200,7 @@ class Responder:
 
     def response_text(self, prompt_ids: Ids, ids: Ids) -> str:
         """A response as a grader needs it: if the prompt opened a thought, the text says so."""
-        opened = "<think>" if self.text(prompt_ids[-6:]).rstrip().endswith("<think>") else ""
-        return opened + self.continuation_text(prompt_ids, ids)
+        return self.prompter.with_thought_marked(self.continuation_text(prompt_ids, ids))
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
         """Each token's text. A character that takes several tokens goes to the last of them."""

@@ -79,6 +79,9 @@ class Stage:
         table = pa.concat_tables(self.read(span, columns) for span in spans)
         return table.take([row - spans[0].start for row in rows])
 
+    def notes(self, span: range) -> dict[str, str]:
+        return {key.decode(): value.decode() for key, value in (self.read(span, []).schema.metadata or {}).items()}
+
     def content(self, columns: list[str]) -> str:
         """A hash of the output. In bf16, rebuilding a stage can change its tokens, so later keys use this too."""
         return ids_digest(c.combine_chunks().flatten() for table in self.tables(columns) for c in table.columns)

@@ -53,14 +53,9 @@ def learning_rate(step: int, total_steps: int, options: ModelOptions) -> float:
     return options.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total_steps - warmup))) / 2
 
 
-def make_scheduler(
-    optimizer: torch.optim.Optimizer,
-    options: Callable[[], ModelOptions],
-    on_schedule: Callable[[int], tuple[int, int]],
-    finished: int,
-) -> LambdaLR:
-    """It starts after the `finished` steps, and follows the Tuner's changes to the options."""
+def make_scheduler(optimizer: torch.optim.Optimizer, rate: Callable[[int], float], finished: int) -> LambdaLR:
+    """It starts after the `finished` steps."""
     peak = optimizer.defaults["lr"]
     for group in optimizer.param_groups:
         group["initial_lr"] = peak
-    return LambdaLR(optimizer, lambda step: learning_rate(*on_schedule(step), options()) / peak, finished - 1)
+    return LambdaLR(optimizer, lambda step: rate(step) / peak, finished - 1)

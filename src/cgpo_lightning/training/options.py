@@ -15,16 +15,16 @@ class ModelOptions:
     beta: float = 0.1
     """The β of the DPO loss. Raising it holds the model nearer to the one that it started from."""
     learning_rate: float = AUTO
-    """The peak rate. With no reward it is 0.0072 divided by the model's width, and ten times that with LoRA. With a
+    """The peak rate. With no reward it is 0.069 divided by the model's width, and ten times that with LoRA. With a
     reward it is the paper's 5e-7, or 1e-5 with LoRA."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """What follows the warm-up."""
     warmup_ratio: float = AUTO
-    """The share of steps over which the rate rises from 0. By default 0.1, or 0 for the verified recipe."""
+    """The share of steps over which the rate rises from 0. By default 0.1 with a reward, and else 0.02."""
     weight_decay: float = 0.0
     """AdamW's, on matrices only."""
     nll_weight: float = AUTO
-    """The weight of a chosen branch's negative log-likelihood per token. By default 0; the verified recipe has 1."""
+    """The weight of a chosen branch's negative log-likelihood per token. By default 0 with a reward, and else 1."""
     label_smoothing: float = 0.0
     """The assumed share of pairs whose preference is wrong."""
     reference: Literal["cached", "resident"] = "cached"

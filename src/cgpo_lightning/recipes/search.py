@@ -1,0 +1,169 @@
+"""The default recipe: learn from the solutions at hand, then search for right responses to the other problems.
+
+The search is best-first. It forks a wrong response where the model gave up least, and then forks the forks. Each round
+trains on what it found, and fills up with the earlier finds that have been trained on least.
+"""
+
+import heapq
+import math
+import random
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow.parquet as pq
+
+from cgpo_lightning.errors import require
+from cgpo_lightning.grading import require_gradable
+from cgpo_lightning.pairs.files import read_summary
+from cgpo_lightning.recipes.corpus import Corpus
+from cgpo_lightning.recipes.exploring import Response, Start
+from cgpo_lightning.recipes.interface import Draft, Recipe
+from cgpo_lightning.recipes.options import DataOptions
+from cgpo_lightning.recipes.prompts import Prompt
+from cgpo_lightning.recipes.solutions import checked_solutions, solution_text
+from cgpo_lightning.recipes.tools import Tools
+from cgpo_lightning.recipes.work import Decode, Lengths, Train, Work
+
+_ALTERNATIVES = 4
+_COST_OF_A_TRY = 0.5  # in nats. Without it, a few problems with flat distributions would take the whole budget.
+_TRIES, _TRIES_ON_A_BUDGET = 6, 32
+_MOST_PASSES = 4
+_LEAST_ROWS = 256  # that a round trains on, counting passes. Fewer would be too few steps to learn anything.
+_RATE_TIMES_WIDTH = 1.2e-4 * 576  # tuned at a width of 576. Adam's best rate falls in proportion to the width.
+
+
+@dataclass(frozen=True)
+class Search(Recipe):
+    """Solutions first, then best-first search. It needs answers or a checker for the problems that have no solution."""
+
+    forks: bool = True
+    """Set to false to sample each try afresh, which is rejection sampling in the same loop."""
+
+    reads: ClassVar = {"budget", "solution_column"}
+    compares: ClassVar = False
+    slows_after_harm: ClassVar = True
+
+    def defaults(self, corpus: Corpus, *, lora: bool) -> dict[str, Any]:
+        options, problems = corpus.options, corpus.problems
+        require(options.problems, "Set data.problems (a file, a hub data set or arithmetic) or data.pairs.")
+        solved = sum(bool(solution_text(problem, options)) for problem in problems)
+        require(
+            solved or not options.solution_column,
+            f"data.solution_column={options.solution_column} is empty in every row. Name the column of the solutions.",
+        )
+        width = corpus.source.config.get_text_config().hidden_size
+        return super().defaults(corpus, lora=lora) | {
+            "data.rounds": 6 if solved == len(problems) else 8,
+            "data.temperature": 0.7,
+            "data.pairs_per_step": min(128, max(16, len(problems) // 64)),
+            "model.learning_rate": float(f"{_RATE_TIMES_WIDTH / width * (10 if lora else 1):.2g}"),
+            "model.warmup_ratio": 0.02,
+        }
+
+    def describe(self, options: DataOptions) -> str:
+        return "on given solutions and on the right responses that a search found, which is not the paper's method"
+
+    def grow(self, tools: Tools) -> Iterator[Draft]:
+        prompts = {prompt.problem.id: prompt for prompt in reversed(tools.all_prompts)}
+        known = {key: Response(ids, 0, 1) for key, ids in checked_solutions(tools, prompts).items()}
+        without_solution = [prompt for key, prompt in prompts.items() if key not in known]
+        uses = Counter[str]()
+        for path in tools.earlier:
+            for row in pq.read_table(path, columns=["problem_id", "chosen_ids", "branch_scores"]).to_pylist():
+                known[row["problem_id"]] = Response(row["chosen_ids"], 0, row["branch_scores"][0])
+                uses[row["problem_id"]] += 1
+
+        require_gradable([p.problem for p in without_solution], "training with no solution and no data.reward")
+        rng = random.Random(f"{tools.options.seed} {len(tools.earlier)}")
+        tried = {}
+        has_solutions = len(without_solution) < len(prompts)
+        for prompt, responses in self._search(tools, without_solution, known, has_solutions):
+            key, best = prompt.problem.id, max(responses, key=lambda response: response.score)
+            # Short of a right response, one counts if it beats both the model's own first try and what is known.
+            if best.right or best.score > max(responses[0].score, known[key].score if key in known else 0):
+                known[key], uses[key], tried[key] = best, -1, responses
+            else:
+                yield {"dropped": "not solved"}
+
+        size = len(prompts) if tools.options.rounds == 1 else max(_LEAST_ROWS, len(tried), math.ceil(len(prompts) / 2))
+        chosen = sorted(rng.sample(list(known), len(known)), key=uses.__getitem__)[:size]
+        tools.summary.passes = min(_MOST_PASSES, max(1, size // len(chosen))) if chosen and not tried else 1
+        for key in chosen:
+            row = tools.tree(prompts[key], {tuple(known[key].ids): True})
+            texts = [tools.responder.continuation_text(prompts[key].ids, one.ids) for one in tried.get(key, ())]
+            yield row | {
+                "branch_scores": [known[key].score],
+                "branch_weights": [known[key].score],
+                "tried": texts or None,
+            }
+
+    def _search(
+        self, tools: Tools, prompts: list[Prompt], known: dict[str, Response], has_solutions: bool
+    ) -> Iterator[tuple[Prompt, list[Response]]]:
+        """This round's part: at first a share of the problems, and in later rounds the unsolved ones again."""
+        options, number = tools.options, len(tools.earlier)
+        searching = search_rounds(options.rounds, has_solutions)
+        if number not in searching:
+            return
+        turn, shares = searching.index(number), math.ceil(0.6 * len(searching))
+        order = random.Random(options.seed).sample(prompts, len(prompts))
+        todo = order[turn::shares] if turn < shares else random.Random(number).sample(order, len(order))
+        todo = [prompt for prompt in todo if not (prompt.problem.id in known and known[prompt.problem.id].right)]
+        spent = sum(read_summary(path).generated_tokens or 0 for path in tools.earlier)
+        budget = options.budget and (options.budget - spent) / (len(searching) - turn)
+        tools.summary.budget = budget and round(budget)
+        # Problems that the search has failed on twice are sampled instead.
+        samples = not self.forks or turn > shares
+        explorer = _Explorer(_TRIES_ON_A_BUDGET if budget else _TRIES, not samples, _entry_priorities(todo))
+        decoding = {} if samples else {"temperature": 0, "alternatives": _ALTERNATIVES}
+        explored = [found for found in tools.explore(explorer, todo, budget=budget, **decoding) if found[1]]
+        tools.summary.count_solved([response.right for response in responses] for _, responses in explored)
+        yield from explored
+
+    def stages(self, options: DataOptions) -> list[str]:
+        return ["solutions", "search"]
+
+    def work(self, options: DataOptions, lengths: Lengths, count: float) -> Iterator[Work]:
+        searched = count * (1 - lengths.with_solution)
+        tokens = searched * (lengths.response + (1 - lengths.solved) * _TRIES * lengths.after_fork)
+        tokens = options.budget / options.rounds if options.budget and searched else tokens
+        if tokens:
+            yield Decode("search", tokens / lengths.after_fork, lengths.after_fork, lengths.own_prompt / _TRIES)
+        rows = count * max(1, options.rounds / 2)
+        yield Train(rows, rows * (lengths.own_prompt + lengths.response))
+
+
+def search_rounds(rounds: int, has_solutions: bool) -> range:
+    """Solutions have the first round to themselves, and the last quarter of the rounds only trains."""
+    return range(has_solutions and rounds > 1, rounds - rounds // 4)
+
+
+def _entry_priorities(prompts: Sequence[Prompt]) -> dict[str, float]:
+    """First tries are spread among the cheap forks. If all went first, a small budget would make no fork at all."""
+    return {prompt.problem.id: 2 * place / len(prompts) for place, prompt in enumerate(prompts)}
+
+
+@dataclass(frozen=True)
+class _Explorer:
+    tries: int
+    forks: bool
+    entries: dict[str, float]
+
+    def __call__(self, prompt: Prompt) -> Generator[Start, Response]:
+        """A fork's cost is the log-probability that it gives up, plus the cost of the response that it leaves."""
+        untried: list[tuple[float, int, int, int]] = []
+        responses = [(yield Start(priority=self.entries[prompt.problem.id]))]
+        cost = 0.0
+        while not (last := responses[-1]).right and len(responses) < self.tries:
+            for position, alternatives in enumerate(last.alternatives, last.given):
+                for token in alternatives.keys() - {last.ids[position]}:
+                    heapq.heappush(untried, (cost + alternatives[token], position, token, len(responses) - 1))
+            start = []
+            if self.forks:
+                if not untried:
+                    return
+                cost, position, token, parent = heapq.heappop(untried)
+                start = [*responses[parent].ids[:position], token]
+            responses.append((yield Start(start, cost + _COST_OF_A_TRY * len(responses))))
