@@ -133,11 +133,9 @@ class CGPOModule(LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer = optimizers.make_optimizer(self.parameters(), self.options)
         state = state_of(self.trainer)
-
-        def rate(step: int) -> float:
-            return optimizers.learning_rate(*state.on_schedule(step), self.options) * state.round.rate_factor
-
-        scheduler = optimizers.make_scheduler(optimizer, rate, self.global_step)
+        scheduler = optimizers.make_scheduler(
+            optimizer, lambda n: state.learning_rate(n, self.options), self.global_step
+        )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def configure_gradient_clipping(

@@ -19,6 +19,7 @@ from cgpo_lightning import CGPODataModule, CGPOError, CGPOModule, RunCheckpoint,
 from cgpo_lightning.cli import main
 from cgpo_lightning.evaluation.statistics import accuracy, best_by_cross_validation
 from cgpo_lightning.grading import can_be_right
+from cgpo_lightning.recipes import Verified
 from cgpo_lightning.rewards import LogitsReward
 from cgpo_lightning.runs import accuracy as measuring
 
@@ -48,7 +49,7 @@ def greedy(model, ids, limit):
 
 
 def test_the_rows_are_what_a_plain_loop_over_the_recipe_gives(llama):
-    data = CGPODataModule(llama, problems=tiny.make_problems(60), max_new_tokens=40, shard_size=16)
+    data = CGPODataModule(llama, recipe=Verified(), problems=tiny.make_problems(60), max_new_tokens=40, shard_size=16)
     summary = data.build("rows.jsonl", "samples.jsonl", dtype=torch.float32)
     rows, model, responder = tiny.read_jsonl("rows.jsonl"), tiny.plain_model(llama), data.corpus.responder(tiny.FP32)
     solved, tokens, pairs = {"always": 0, "sometimes": 0, "never": 0}, 0, 0
@@ -79,7 +80,7 @@ def test_the_rows_are_what_a_plain_loop_over_the_recipe_gives(llama):
             assert len(pair["chosen_ids"]) == len(pair["rejected_ids"]) <= 8 and pair["fork"] == fork
             pairs += 1
     assert (summary.solved, summary.generated_tokens) == (solved, tokens) and pairs and all(solved.values())
-    again = CGPODataModule(llama, problems=tiny.make_problems(60), max_new_tokens=40, shard_size=16)
+    again = CGPODataModule(llama, recipe=Verified(), problems=tiny.make_problems(60), max_new_tokens=40, shard_size=16)
     warm = again.build("again.jsonl", dtype=torch.float32)
     assert not any(warm.computed.values()) and (warm.generated_tokens, warm.rollouts) == (tokens, summary.rollouts)
 
@@ -115,7 +116,9 @@ def test_whole_responses_as_pairs_need_a_right_and_a_wrong_one(llama):
 
 
 def run(llama, data=None, model=None, ckpt_path=None, **trainer):
-    data = CGPODataModule(llama, **{"problems": "arithmetic:36", "max_new_tokens": 30, "rounds": 3} | (data or {}))
+    data = CGPODataModule(
+        llama, **{"problems": "arithmetic:36", "max_new_tokens": 30, "rounds": 3, "branches": "step"} | (data or {})
+    )
     module = CGPOModule(llama, **model or {})
     return module, cgpo_lightning.fit(module, data, tiny.make_trainer(**trainer), ckpt_path)
 
@@ -137,7 +140,10 @@ def test_defaults_follow_the_recipe_and_what_is_given_stays(llama):
 
 @pytest.mark.parametrize("reward", [None, LogitsReward()], ids=["verified", "reward"])
 @pytest.mark.parametrize("lora_rank", [0, 2])
-def test_each_round_samples_new_problems_from_the_trained_weights_which_are_its_reference(llama, reward, lora_rank):
+def test_each_round_samples_new_problems_from_the_trained_weights_which_are_its_reference(
+    llama, monkeypatch, reward, lora_rank
+):
+    monkeypatch.setattr(CGPOModule, "reads_reference", lambda *_: True)
     exports = LambdaCallback(on_train_epoch_start=lambda t, m: m.export(f"start-{t.datamodule.state.round.number}"))
     model = {"learning_rate": 1e-2, "lora_rank": lora_rank}
     _, result = run(llama, {"reward": reward, "pairs_per_step": 4}, model, callbacks=[exports], max_epochs=1)

@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import tiny
-import torch
 import torch.nn.functional as F
 
 from cgpo_lightning import CGPODataModule, CGPOError
@@ -53,7 +52,9 @@ def test_a_file_of_trees_keeps_the_pair_columns_and_is_read_back_whole(llama):
         labelled = list(zip(given.get("branch_ids", ()), given.get("branch_labels", ()), strict=True))
         assert stored["chosen_ids"] == next((ids for ids, label in labelled if label), given.get("chosen_ids"))
         assert (stored["rejected"] is None) == (stored["rejected_ids"] is None)
-    assert torch.equal(*(torch.tensor(s.reference) for s in (PairStore(data.run.pairs, 0, 0), data.store)))
+    stored = PairStore(data.run.pairs, 0, 0)
+    for index in range(len(rows)):
+        np.testing.assert_array_equal(stored[index].reference, data.store[index].reference)
     CGPODataModule(llama, pairs=data.run.pairs).build("again.jsonl")
     assert tiny.fit(llama, "again.jsonl", max_steps=1).trainer.datamodule.store.digest == data.store.digest
     for source in (str(data.run.folder), "again.jsonl"):

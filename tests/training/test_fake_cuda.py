@@ -59,7 +59,7 @@ def test_a_decode_step_waits_for_no_value_and_compiles_as_one_graph(shape, tmp_p
     with fake_cuda.fake_stepper(shape, 40, 600, tmp_path, layers=2, metered=False) as (stepper, (counters, pieces), _):
         stepper.compiled = True
         for rows in (40, 24):
-            decoding = Decoding(stop_ids=frozenset(), temperature=0.6, top_p=0.95)
-            _, confidences, _ = stepper.step(decoding, counters[:rows], pieces[: 3 * rows])
+            decoding = Decoding(stop_ids=frozenset(), temperature=0.6, top_p=0.95, alternatives=4)
+            _, confidences, *_ = stepper.step(decoding, counters[:rows], pieces[: 3 * rows])
             assert confidences.shape == (rows,)
     assert compiled.frame_count == 1

@@ -27,7 +27,7 @@ class RunCheckpoint(Checkpoint):
         self.every_n_steps, self.every_minutes, self.keep = every_n_steps, every_minutes, keep
         self._saved_step = 0
         self._saved_at = 0.0
-        self._due = False
+        self._due = self._stopping = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
@@ -40,17 +40,18 @@ class RunCheckpoint(Checkpoint):
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Only now is the last step's validation over. A run that resumed from before it would skip it."""
         signals.deferred = True
-        self._act(trainer)
+        self._act(trainer, self._stopping)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         state, step = state_of(trainer), trainer.global_step
         overdue = state.ranks.any(time.monotonic() - self._saved_at > 60 * self.every_minutes)
+        self._stopping = _signalled(trainer)
         self._due = overdue or (step % self.every_n_steps if self.every_n_steps else state.position(step)[1]) == 0
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         """A signal cuts the accuracy's measurement short. The checkpoint says that this validation is still to do."""
         state = state_of(trainer)
-        if trainer.state.fn == "fit" and signals.deferred and state.ranks.any(bool(signals.received)):
+        if trainer.state.fn == "fit" and signals.deferred and _signalled(trainer):
             for callback in callbacks_of(trainer):
                 if isinstance(callback, WeightAveraging):  # it has put the average in the place of the weights
                     callback.on_validation_epoch_end(trainer, pl_module)
@@ -75,13 +76,13 @@ class RunCheckpoint(Checkpoint):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         signals.reset()
 
-    def _act(self, trainer: Trainer) -> None:
-        """Save if that is due. Then, if a signal has come by now, save and exit."""
+    def _act(self, trainer: Trainer, stopping: bool | None = None) -> None:
+        """Save if that is due. Then, if `stopping` or else if a signal has come by now, save and exit."""
         state = state_of(trainer)
         if self._due:
             self._save(trainer)
-        self._due = False
-        if state.ranks.any(bool(signals.received)):
+        self._due = self._stopping = False
+        if _signalled(trainer) if stopping is None else stopping:
             self._save(trainer)
             state.validating = False
             step = trainer.global_step
@@ -99,3 +100,7 @@ class RunCheckpoint(Checkpoint):
             steps = run.saved_checkpoints()
             for old in steps[: steps.index(path) + 1][: -self.keep]:
                 trainer.strategy.remove_checkpoint(old)
+
+
+def _signalled(trainer: Trainer) -> bool:
+    return state_of(trainer).ranks.any(bool(signals.received))

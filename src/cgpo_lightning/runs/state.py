@@ -22,6 +22,8 @@ from cgpo_lightning.runs.rounds import grow_from_live, grow_from_start
 from cgpo_lightning.settings import Settings
 from cgpo_lightning.storage.atomic import atomic, require_writable
 from cgpo_lightning.training.model import TrainableModel
+from cgpo_lightning.training.optimizers import learning_rate
+from cgpo_lightning.training.options import ModelOptions
 from cgpo_lightning.training.ranks import Ranks, run_seed
 from cgpo_lightning.training.steps import StepOrder
 
@@ -86,17 +88,15 @@ class RunState:
         epoch, place = divmod(step - self.round.first_step, self.order.steps_per_epoch)
         return self.round.first_epoch + epoch, place
 
-    def on_schedule(self, step: int) -> tuple[int, int]:
-        """A step's place on the run's one schedule, and the length of that.
-
-        The lengths of later rounds are not known, so each round takes an equal part of the schedule.
-        """
-        done, length = max(0, step - self.steps.start), len(self.steps)
-        if not (self.round.own_schedule and done < length):
-            done, length = self.round.number * length + done, self.rounds * length
+    def learning_rate(self, step: int, options: ModelOptions) -> float:
+        """On the run's one schedule. The lengths of later rounds are not known, so each takes an equal part of it."""
+        part = self.round if step >= self.round.first_step else Round()  # else a new Trainer is about to start anew
+        done, length = step - part.first_step, len(self.steps)
+        if not (part.own_schedule and done < length):
+            done, length = part.number * length + done, self.rounds * length
         limit = self.settings.max_steps
         cut_short = limit > 0 and (step / limit, length) > (done / length, limit)
-        return (step, limit) if cut_short else (done, length)
+        return part.rate_factor * learning_rate(*((step, limit) if cut_short else (done, length)), options)
 
     def begin(self, placement: Placement, *, grow: bool) -> None:
         """Open the first round that has rows. With `grow`, the stored policy makes them."""

@@ -42,6 +42,9 @@ class Workers:
     """Each calls this when its own shards are done. Ranks that decode in lockstep wait for each other in it."""
 
 
+_ALONE = Workers()
+
+
 @dataclass(frozen=True)
 class Stage:
     folder: Path
@@ -90,11 +93,11 @@ class Stage:
         with atomic(self.path(span)) as draft:
             pq.write_table(table, draft)
 
-    def run(self, compute: Callable[[range, Advance], pa.Table], workers: Workers) -> int:
+    def run(self, compute: Callable[[range, Advance], pa.Table], workers: Workers = _ALONE) -> int:
         """Make the missing shards one after another. Returns the number of rows that this process computed."""
         return self._share(lambda spans, advance: ((span, compute(span, advance)) for span in spans), workers)
 
-    def stream(self, compute: Rows, tabulate: Callable[[list[Any]], pa.Table], workers: Workers) -> int:
+    def stream(self, compute: Rows, tabulate: Callable[[list[Any]], pa.Table], workers: Workers = _ALONE) -> int:
         """As `run`, but `compute` may start on further shards before it has finished one."""
 
         def tables(spans: Iterator[range], advance: Advance) -> Iterator[tuple[range, pa.Table]]:
