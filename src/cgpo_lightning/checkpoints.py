@@ -87,7 +87,7 @@ def _from_version_2(record: dict[str, Any]) -> None:
     hashed = ("the code", "the chat template", "trainer.callbacks")
     options = record["options"] = {name: v for name, v in record["options"].items() if not name.startswith(hashed)}
     recipe = "ReadyMade" if options["data.pairs"] else "Paper" if options["data.reward"] else "Verified"
-    options["data.recipe"] = {"class": recipe}
+    options |= {"data.recipe": {"class": recipe}, "data.hold_out": None, "data.test_problems": None}
     record["left_to_default"].append("data.recipe")
     record["method"] = "with the paper's method" if recipe == "Paper" else f"with the recipe {recipe}"
     part = record["round"]

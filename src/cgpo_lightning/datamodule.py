@@ -131,7 +131,7 @@ class CGPODataModule(LightningDataModule):
         if not len(indices) and self.trainer and self.trainer.state.fn == "validate":
             log.info("No pairs are held out (data.validation_fraction=0), so the loss is over all of them.")
             indices = state.store.train
-        if not (len(indices) or state.corpus.validation_problems):
+        if not (len(indices) or state.held_out.validation):
             return []
         # With no pairs, one empty step still lets Lightning run the validation in which accuracy is measured.
         return StepLoader(max(1, -(-len(indices) // size)), lambda step: self._step(indices[step * size :][:size]))

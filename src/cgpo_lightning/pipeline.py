@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 
 from cgpo_lightning.callbacks.accuracy import monitored_checkpoint
@@ -14,22 +13,21 @@ from cgpo_lightning.callbacks.checks import check_trainer
 from cgpo_lightning.checkpoints import read_meta, require_intact
 from cgpo_lightning.datamodule import CGPODataModule
 from cgpo_lightning.errors import require
+from cgpo_lightning.evaluation.verdict import read_outcome
 from cgpo_lightning.export.card import add_outcome_to_card
-from cgpo_lightning.export.weights import rounds_at_random
 from cgpo_lightning.log import log
-from cgpo_lightning.models.memory import free_memory, release_memory
-from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
+from cgpo_lightning.models.source import RECIPE_FILE, ModelSource
 from cgpo_lightning.module import CGPOModule
 from cgpo_lightning.progress import set_outline
 from cgpo_lightning.report.page import report
 from cgpo_lightning.run import Run
 from cgpo_lightning.runs import accuracy
+from cgpo_lightning.runs.outcome import outcome_of_export
 from cgpo_lightning.runs.record import newest_checkpoint, out_of_time, require_same_options, run_of, training_options
 from cgpo_lightning.runs.state import RunState
 from cgpo_lightning.settings import Settings
 from cgpo_lightning.stopping import stop_if_signalled
 from cgpo_lightning.storage.atomic import remove
-from cgpo_lightning.training.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Result:
     run: Run
     """`run.model` is the export, and `run.report` the page."""
     outcome: dict[str, Any] | None
-    """As in outcome.json. It is None without validation problems, and on every rank but the first."""
+    """As in outcome.json. It is None without held-out problems, and on every rank but the first."""
     finished_before: bool = False
     """Whether `ckpt_path` named a finished run, so that nothing was loaded or written."""
 
@@ -48,9 +46,10 @@ def fit(module: CGPOModule, data: CGPODataModule, trainer: Trainer, ckpt_path: s
     checkpoint = find_checkpoint(module, data, trainer, ckpt_path, training=True)
     meta = read_meta(checkpoint) if checkpoint else {}
     if meta and _is_finished(run := Run(Path(str(data.run_dir))), module.resolve(data, trainer), meta):
-        accuracy.require_same_problems(run, data.corpus.validation_problems, regrade=False)
+        accuracy.require_same_problems(run, data.corpus.validation_problems)
         log.info("This run is already finished, and nothing was changed.\nIts folder: %s", run.folder)
-        return Result(run, json.loads(run.outcome.read_bytes()) if run.outcome.exists() else None, finished_before=True)
+        outcome = run.outcome.exists() and json.loads(run.outcome.read_bytes()) | read_outcome(run).record()
+        return Result(run, outcome or None, finished_before=True)
     if checkpoint:
         log.info("Going on from %s.", checkpoint)
     data.delivers = True
@@ -133,50 +132,25 @@ def _restore_best(module: CGPOModule, state: RunState, resumed: Path | None) -> 
 
 
 def _deliver(module: CGPOModule, state: RunState) -> Result:
-    run, trainer = state.run, module.trainer
+    run, trainer, step = state.run, module.trainer, module.model.record["step"]
     module.export(run.model, replace=True)
     if not trainer.is_global_zero:
         return Result(run, None)
     remove(run.sampler)
-    outcome = _outcome_of_export(state, trainer) if state.corpus.validation_problems else None
-    if outcome and not outcome["beats_start"]:
-        log.info(
-            "\nNo step beat the starting model on the validation problems, so this run gives no better model. "
-            "The weights of step %d are in %s, for inspection.",
-            outcome["step"],
-            run.model,
-        )
+    if state.held_out.test or module.options.lora_rank or module.options.stochastic:  # these load the export
+        trainer.strategy.optimizers = []
+    monitored = monitored_checkpoint(trainer)
+    picked = bool(run.step_results()) and (not monitored or monitored.monitor == "val/accuracy")
+    outcome = outcome_of_export(state, picked=picked)
+    record = outcome and accuracy.write_outcome(run, outcome, step)
+    if outcome and not outcome.beats_start:
+        log.info("\nThis run has not shown a better model. The weights of step %d are in %s.", step, run.model)
     else:
         log.info("\nModel: %s", run.model)
     report(str(run.folder))
     if outcome:
-        add_outcome_to_card(run.model, outcome["text"])
+        add_outcome_to_card(run.model, str(outcome))
     # A run of one round that reached its limit can be made longer, and one that ran out of time can go on.
     for_good = (trainer.should_stop or state.rounds > 1) and not out_of_time(trainer)
     run.note(finished=trainer.global_step, stopped_early=for_good)
-    return Result(run, outcome)
-
-
-def _outcome_of_export(state: RunState, trainer: Trainer) -> dict[str, Any]:
-    """A step's accuracy in training is the export's too, unless adapters were merged into it or it was rounded."""
-    run, model, device = state.run, state.model, state.ranks.device
-    step, monitored = model.record["step"], monitored_checkpoint(trainer)
-    by_accuracy = bool(run.step_results()) and (not monitored or monitored.monitor == "val/accuracy")
-    if by_accuracy and not accuracy.is_most_accurate(run, step):
-        by_accuracy = False
-        log.info("Step %d was more accurate, but its weights were not kept.", accuracy.most_accurate_step(run))
-    final = run.results(f"step-{step}")
-    rounded = model.placement.dtype == torch.bfloat16 and rounds_at_random(model.record["options"])
-    if model.options.lora_rank or rounded or not final.exists():
-        trainer.strategy.optimizers = []
-        release_memory()
-        fits = 1.2 * sum(file.stat().st_size for file in run.model.glob("*.safetensors")) < free_memory(device)
-        if fits or not final.exists():
-            final = run.results("after")
-            source = ModelSource(str(run.model), trust_remote_code=model.source.trust_remote_code)
-            responder = state.corpus.responder(Placement(device, source.config.dtype, spread=not fits), source)
-            problems, limit = state.corpus.validation_problems, state.settings.data.max_new_tokens
-            accuracy.measure(responder, problems, limit, Ranks(device), final, "of the export")
-        else:
-            log.info("The export does not fit this device, so the final accuracy is that of the weights in training.")
-    return accuracy.conclude(run, final, step, chosen_by_accuracy=by_accuracy)
+    return Result(run, record)

@@ -50,7 +50,7 @@ def resolve(
 
     Args:
         model: The options of the `model` section.
-        one_round: Whether the caller can run no more than that.
+        one_round: Whether the caller is a build or a trial, which can run no more than that.
         earlier: What a run that is resumed chose. It keeps those values, also where a default has changed since.
     """
     given, earlier = corpus.options, earlier or {}
@@ -64,6 +64,8 @@ def resolve(
     defaults: dict[str, Any] = _PAPERS | recipe.defaults(corpus, lora=bool(model["lora_rank"]))
     if resident or given.server or one_round:
         defaults["data.rounds"] = 1
+    if one_round:  # it measures nothing
+        defaults.pop("data.hold_out", None)
     defaults |= earlier
 
     def filled(section: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _CHOICES = """model.schedule model.reference model.optimizer model.quantization 
     trainer.gradient_clip_algorithm trainer.val_check_interval wandb.project wandb.name""".split()  # noqa: SIM905
 _COUNTS = re.compile(
     r"seed_everything|(trainer|checkpoint)\.\w+|model\.(beta|learning_rate|warmup_ratio|weight_decay|nll_weight|"
-    r"label_smoothing|lora_rank|lora_alpha|token_budget)|data\.(limit|rounds|budget|samples_per_problem|temperature|max_new_tokens|"
+    r"label_smoothing|lora_rank|lora_alpha|token_budget)|data\.(limit|hold_out|rounds|budget|samples_per_problem|temperature|max_new_tokens|"
     r"max_length|candidates|stop_quantile|seed|pairs_per_step|validation_fraction|shard_size|decode_slots|reward\.rollouts)"
 )
 _SECTIONS = ("model.", "data.", "data.reward.", "data.recipe.", "trainer.", "checkpoint.", "wandb.")
@@ -27,6 +27,7 @@ _SOURCES = (
     "data.problems",
     "data.pairs",
     "data.validation_problems",
+    "data.test_problems",
     "data.reward.model",
 )
 _PUBLIC_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?(@[\w.-]+)?(:[\w.-]+){0,2}")

@@ -26,7 +26,7 @@ def test_fit_makes_a_run_that_stands_alone_and_a_second_beta_generates_nothing(l
     assert not re.search("warn|deprecat|nanobind|Seed set|GPU available|torchao", output, re.IGNORECASE), output
     assert all(
         part in output
-        for part in ("τ", "cut off", "No step beat the starting model", "Report: ", "before", "95% interval")
+        for part in ("τ", "cut off", "has not shown a better model", "Report: ", "before", "95% interval")
     )
     story = [
         "This run trains",
@@ -35,7 +35,7 @@ def test_fit_makes_a_run_that_stands_alone_and_a_second_beta_generates_nothing(l
         "Accuracy before training",
         "Stage 5 of 5: train",
     ]
-    places = [output.index(part) for part in (*story, "5 problems are too few to tell")]
+    places = [output.index(part) for part in (*story, "A gain is not shown")]
     assert places == sorted(places) and not re.search(r"\x1b|it/s|\|#|█", output)
     [run] = Path("runs").iterdir()
     expected = {"config.yaml", "metrics.csv", "pairs.parquet", "checkpoints", "model", "report.html", "outcome.json"}

@@ -248,7 +248,7 @@ def test_a_monitored_checkpoint_callback_decides_the_export(llama, monkeypatch):
 def test_a_run_that_never_beats_the_start_names_no_model(llama, monkeypatch, capsys):
     scripted_run(llama, monkeypatch, [0.5, 0.2, 0.5, 0.1])
     output = capsys.readouterr().out
-    assert "No step beat the starting model" in output and "Model: " not in output
+    assert "has not shown a better model" in output and "Model: " not in output
 
 
 def test_choosing_among_equally_good_steps_shows_no_gain():

@@ -12,6 +12,7 @@ import tiny
 from cgpo_lightning import CGPOError
 from cgpo_lightning.cli import main
 from cgpo_lightning.grading import Grader, require_gradable
+from cgpo_lightning.problems.held_out import HeldOut
 from cgpo_lightning.problems.prompter import Prompter
 from cgpo_lightning.problems.task import Task
 
@@ -223,9 +224,11 @@ def test_a_problem_is_its_whole_prompt():
         return {"messages": [{"role": role, "content": text} for role, text in turns]}
 
     rows = [*map(chat, range(5)), {"question": "How many?"}, {"question": "How many?", "system": "Guess."}]
-    assert len({problem.id for problem in read(rows)}) == len({problem.loose_id for problem in read(rows)}) == 7
+    assert len({problem.id for problem in read(rows)}) == 7 and not any(
+        p in HeldOut(read(rows[:1])) for p in read(rows[1:])
+    )
     one, copy = read([{"question": "How many pens?"}, {"question": "how  many\nPENS?"}])
-    assert one.loose_id == copy.loose_id
+    assert copy in HeldOut([one])
 
 
 @pytest.mark.parametrize("template", ["chat", "Q: {question}\nA:"])

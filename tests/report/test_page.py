@@ -38,7 +38,7 @@ def test_a_run_shows_its_outcome_first(run, capsys):
     ("worse", "verdict"),
     [
         (True, "Accuracy fell"),
-        (False, "100 problems are too few to tell: the change may be anywhere from -1 to +13 points."),
+        (False, "A gain is not shown: the change may be anywhere from -1.0 to +13.0 points."),
     ],
 )
 def test_the_verdict_follows_the_test(run, worse, verdict):

@@ -65,7 +65,6 @@ def test_a_failed_save_leaves_the_previous_checkpoint_whole_and_says_why(llama):
 def test_lightnings_checkpoint_callback_can_keep_the_most_accurate_step(llama, monkeypatch):
     scores = iter([0.1, 0.2, 0.9, 0.3])
     monkeypatch.setattr("cgpo_lightning.runs.accuracy.measure", lambda *_: {"val/accuracy": next(scores, 0.3)})
-    monkeypatch.setattr("cgpo_lightning.runs.accuracy.conclude", lambda *_: None)
     best = ModelCheckpoint(monitor="val/accuracy", mode="max", filename="best-{step}")
     data = {"validation_problems": "arithmetic:2"}
     module = tiny.fit(llama, PAIRS, None, data, max_epochs=3, callbacks=[best], enable_checkpointing=True)

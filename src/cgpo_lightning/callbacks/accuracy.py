@@ -17,7 +17,7 @@ class ValidationAccuracy(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = state_of(trainer)
-        if state.corpus.validation_problems and not state.ranks.first(state.run.results("before").exists()):
+        if state.held_out.validation and not state.ranks.first(state.run.results("before").exists()):
             record_metrics(trainer, self._measure(trainer, state.model.at_start(), "before"), step=0, to_loggers=True)
         if trainer.ckpt_path and state.is_over(state.model.record["step"]) and not state.validating:
             self.on_train_end(trainer, pl_module)
@@ -25,21 +25,23 @@ class ValidationAccuracy(Callback):
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Measured here, since WeightAveraging takes its weights out again when the validation ends."""
         state = state_of(trainer)
-        if state.corpus.validation_problems and not trainer.sanity_checking:
+        if state.held_out.validation and not trainer.sanity_checking:
             name = f"step-{trainer.global_step}" if trainer.state.fn == "fit" else None
             for key, value in self._measure(trainer, state.model, name).items():
                 pl_module.log(key, value, prog_bar=key == "val/accuracy", batch_size=1, reduce_fx="max", sync_dist=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = state_of(trainer)
-        if not state.corpus.validation_problems:
+        if not state.held_out.validation:
             return
         step = state.model.record["step"]
         results = state.run.results(f"step-{step}")
         if state.ranks.any(not results.exists() or self._measured not in (None, state.model.checksums())):
             record_metrics(trainer, self._measure(trainer, state.model, results.stem), step, to_loggers=True)
-        if trainer.is_global_zero and results.exists():
-            accuracy.conclude(state.run, results, step)
+        if trainer.is_global_zero and results.exists() and not data_of(trainer).delivers:
+            accuracy.write_outcome(
+                state.run, accuracy.conclude(state.run, state.held_out.validation, results, step), step
+            )
 
     def _measure(self, trainer: Trainer, model: TrainableModel, name: str | None) -> dict[str, float]:
         """It gives nothing if a signal cut it short."""
@@ -47,7 +49,7 @@ class ValidationAccuracy(Callback):
         self._measured = responder.checksums[state.ranks.rank]
         output = state.run.results(name) if name else None
         when = "before training" if name == "before" else f"at {name.replace('-', ' ')}" if name else "now"
-        problems, limit = state.corpus.validation_problems, state.settings.data.max_new_tokens
+        problems, limit = state.held_out.validation, state.settings.data.max_new_tokens
         metrics = accuracy.measure(responder, problems, limit, state.ranks, output, when)
         if metrics and name not in (None, "before"):
             _keep_if_best(trainer)

@@ -84,6 +84,10 @@ def check_setup(trainer: Trainer, module: CGPOModule, data: CGPODataModule, sett
     policies = {(s.name, s.requested, s.trust_remote_code) for s in (module.source, data.corpus.source)}
     require(len(policies) == 1, "Give CGPOModule and CGPODataModule the same policy, and the same trust_remote_code.")
     require(not data.corpus.options.spread, "data.spread is for `build`. Run that first, then fit with data.pairs.")
+    require(
+        not settings.data.test_problems or data.delivers or trainer.state.fn != "fit",
+        "data.test_problems is measured on the export. Call cgpo_lightning.fit, which writes one.",
+    )
     require(not (sharded and options.quantization), "model.quantization cannot be sharded: use trainer.strategy=ddp.")
     require(
         not options.stochastic or compute_dtype(trainer.precision) == torch.bfloat16,

@@ -16,7 +16,7 @@ from cgpo_lightning.log import log
 from cgpo_lightning.models.source import Placement
 from cgpo_lightning.progress import set_outline
 from cgpo_lightning.run import Round
-from cgpo_lightning.runs.accuracy import require_same_problems
+from cgpo_lightning.runs.accuracy import regrade, require_same_problems
 from cgpo_lightning.runs.loop import limit_epochs
 from cgpo_lightning.runs.record import run_record, training_options
 from cgpo_lightning.sharing import shareable
@@ -44,7 +44,9 @@ class RunFolder(Callback):
         self._open(trainer)
         if stage == "fit":
             state.lock()
-            require_same_problems(state.run, state.corpus.validation_problems, regrade=trainer.is_global_zero)
+            require_same_problems(state.run, state.held_out.validation)
+            if trainer.is_global_zero:
+                regrade(state.run, state.held_out.validation, resumed=True)
         require(
             state.store.compared.all() or settings.model.nll_weight or not module.is_stock("loss"),
             "Some prefixes lack a chosen or a rejected branch, and the preference loss would ignore them. Set "

@@ -27,10 +27,13 @@ def announce(trainer: Trainer, state: RunState, *, resumed: bool) -> None:
         method = settings.recipe.describe(settings.data)
         lines = [f"This run trains {corpus.source.name} {method}. {rounds} {counted(len(stages), 'stage')}:"]
         lines += [f"  {number}. {STAGES.get(name, name)}" for number, name in enumerate(stages, 1)]
-        if corpus.validation_problems:
-            problems = counted(len(corpus.validation_problems), "validation problem")
+        if state.held_out.validation:
+            problems = counted(len(state.held_out.validation), "validation problem")
             lines.append(f"Accuracy on {problems} is measured before training, as it goes, and at the end.")
-        else:
+            lines += ["They are held out from data.problems (data.hold_out)."] * bool(settings.data.hold_out)
+        if state.held_out.test:
+            lines.append(f"Accuracy on {counted(len(state.held_out.test), 'test problem')} is measured at the end.")
+        elif not state.held_out.validation:
             lines.append("With no data.validation_problems, it will not show whether the model got better.")
         log.info("%s\nThe learning rate is %g.", "\n".join(lines), settings.model.learning_rate)
     log.info("Run folder: %s", state.run.folder)

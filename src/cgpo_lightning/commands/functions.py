@@ -9,7 +9,13 @@ from jsonargparse import ArgumentParser
 lazy import torch
 lazy from transformers.utils.logging import disable_progress_bar
 
-from cgpo_lightning.commands.parsing import one_line_errors, parser_options, resolve_configs, shipped_configs
+from cgpo_lightning.commands.parsing import (
+    one_line_errors,
+    parser_options,
+    resolve_configs,
+    shipped_configs,
+    with_tasks_of_fit_configs,
+)
 from cgpo_lightning.commands.process import import_for_good, tune_process
 from cgpo_lightning.errors import require
 from cgpo_lightning.storage.cache import cache_root, entries
@@ -38,13 +44,19 @@ def run(verb: str, arguments: list[str]) -> None:
     module, _, name = f"cgpo_lightning.{_TARGETS[verb]}".rpartition(".")
     target, positionals = getattr(import_for_good(module), name), _POSITIONALS.get(verb, {})
     parser = ArgumentParser(description=target.__doc__.partition("\n\n")[0], **parser_options(verb))
-    parser.add_argument("-c", "--config", action="config", help="A YAML file of these options.")
+    parser.add_argument(
+        "-c",
+        "--config",
+        action="config",
+        help=f"A YAML file of these options{', or a config of `fit`' * (verb == 'evaluate')}.",
+    )
     for positional, options in positionals.items():
         parser.add_argument(positional, **options)
     add = parser.add_class_arguments if isinstance(target, type) else parser.add_function_arguments
     add(target, skip=set(positionals), as_group=False)
     with one_line_errors(verb):
-        values = parser.parse_args(resolve_configs(arguments)).as_dict()
+        arguments = resolve_configs(arguments)
+        values = parser.parse_args(with_tasks_of_fit_configs(arguments) if verb == "evaluate" else arguments).as_dict()
     result = target(**{key: value for key, value in values.items() if key != "config"})
     if verb == "evaluate":
         _evaluate_on_every_gpu(result)

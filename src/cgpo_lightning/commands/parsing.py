@@ -1,8 +1,10 @@
 """What the parsers of all verbs share: one-line errors, no abbreviations, and the shipped configs."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import yaml
 from jsonargparse import ArgumentError, set_parsing_settings
 
 from cgpo_lightning.errors import CGPOError, first_line, require
+from cgpo_lightning.sharing import flattened
+lazy from cgpo_lightning.problems.task import Task
 
 _WITH_A_CONFIG = ("fit", "plan", "build", "validate")
 set_parsing_settings(docstring_parse_attribute_docstrings=True)
@@ -92,3 +96,21 @@ def named_class(arguments: list[str], section: str) -> str | None:
         if isinstance(name, str) and re.fullmatch(r"[\w.]+(?<!\.yaml)", name):
             return name
     return None
+
+
+def with_tasks_of_fit_configs(arguments: list[str]) -> list[str]:
+    """For `evaluate`, a `fit` config stands for its model, its task, and its test or else its validation problems."""
+    pairs = zip(["", *arguments], arguments, strict=False)
+    return [_task_of(argument) if before in ("--config", "-c") else argument for before, argument in pairs]
+
+
+def _task_of(given: str) -> str:
+    config = yaml.safe_load(given if given.lstrip().startswith("{") else Path(given).read_bytes())
+    options = flattened(config) if isinstance(config, dict) else {}
+    if not any(name.startswith(("data.", "model.", "trainer.")) for name in options):
+        return given
+    shared = {field.name for field in fields(Task)} - {"limit"} | {"max_new_tokens", "cache_dir", "decode_slots"}
+    task = {name: options.get(f"data.{name}") for name in shared}
+    task |= {"model": options.get("model.policy"), "trust_remote_code": options.get("model.trust_remote_code")}
+    task["benchmark"] = options.get("data.test_problems") or options.get("data.validation_problems")
+    return json.dumps({name: value for name, value in task.items() if value is not None})

@@ -28,7 +28,6 @@ from cgpo_lightning.models.devices import default_device, describe
 from cgpo_lightning.models.memory import free_memory
 from cgpo_lightning.models.source import fastest_dtype
 from cgpo_lightning.module import CGPOModule
-from cgpo_lightning.problems.checker import checker_name
 from cgpo_lightning.progress import set_outline
 from cgpo_lightning.recipes.interface import RECIPE_OPTIONS
 from cgpo_lightning.runs.fitting import Fit, longest_pair, require_room_to_build
@@ -240,12 +239,9 @@ class Command(LightningCLI):
             return
         if self.tracking:
             self.tracking.finish(result.outcome)
-        options = self.datamodule.corpus.options
-        words = ["--model", str(result.run.model), "--benchmark", "TEST_FILE"]
-        words += ["--checker", checker_name(options.checker)] if options.checker else []
-        words += ["--output", "results.jsonl", "--max_new_tokens", str(options.max_new_tokens)]
-        if not result.outcome or result.outcome.get("beats_start", True):
+        if not (result.outcome and (result.outcome["test"] or not result.outcome["beats_start"])):
+            words = ["--config", str(result.run.config), "--model", str(result.run.model), "--benchmark", "TEST_FILE"]
             print("Next, evaluate this model and the starting one on test problems, and `cgpo compare` the two files:")
-            print(f"  cgpo evaluate {shlex.join(words)}")
+            print(f"  cgpo evaluate {shlex.join(words)} --output results.jsonl")
         if result.outcome:
             print(f"\n{result.outcome['text']}")

@@ -2,23 +2,31 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
-from cgpo_lightning.errors import CGPOError, first_line, require
-from cgpo_lightning.run import Run
+from cgpo_lightning.errors import require
 from cgpo_lightning.storage.atomic import write_text
 lazy from cgpo_lightning.charts import intervals
-lazy from cgpo_lightning.evaluation.results import Results, brevity_warning, missing_verdicts, read_results
+lazy from cgpo_lightning.evaluation.results import Results, missing_verdicts, read_results, row_id
+lazy from cgpo_lightning.evaluation.run_options import differing_options, label, option_value, seed_groups
 lazy from cgpo_lightning.evaluation.statistics import accuracy, difference
+lazy from cgpo_lightning.evaluation.verdict import judge
+lazy from cgpo_lightning.problems.columns import as_given
+lazy from cgpo_lightning.storage.tables import read_rows
 
 Table = list[list[str]]
+MOST_VALUES = 1000
 
 
 def compare(
-    base: str, others: list[str], markdown: str | None = None, plot: str | None = None, option: str | None = None
+    base: str,
+    others: list[str],
+    markdown: str | None = None,
+    plot: str | None = None,
+    option: str | None = None,
+    by: str | None = None,
 ) -> None:
     """Compare results with a base model's, problem by problem.
 
@@ -28,6 +36,7 @@ def compare(
         markdown: A .md file to write the table to.
         plot: An .svg file in which to plot accuracy against `option`.
         option: The swept option, such as data.stop_quantile. Its value is read from each run's config.yaml.
+        by: A column of the problems. The table gets a row for each of its values.
     """
     require(others, "compare needs a second results file: cgpo compare BASE_RESULTS OTHER_RESULTS...")
     require(bool(plot) == bool(option), "plot and option go together: --plot sweep.svg --option data.stop_quantile.")
@@ -37,10 +46,23 @@ def compare(
     first, *rest = everything = [read_results(path) for path in (base, *others)]
     for other in rest:
         _require_same_problems(first, other)
-    points = [(_option_value(other, option), accuracy(other.outcomes)) for other in rest] if option else []
+    points = [(option_value(other, option), accuracy(other.outcomes)) for other in rest] if option else []
 
-    names = _names([results.path for results in everything])
-    table, notes = _table(everything, names), _notes(everything, names)
+    options = differing_options(rest)
+    names = _names([results.path for results in everything], ["", *map(label, options)])
+    notes = _notes(everything, names)
+    for name, places in seed_groups(options):
+        seeds = [rest[place] for place in places]
+        pooled = {problem: [v for seed in seeds for v in seed.outcomes[problem]] for problem in first.outcomes}
+        everything.append(Results(first.path, pooled, unjudged=set().union(*(seed.unjudged for seed in seeds))))
+        names.append(name)
+        scores = [accuracy(seed.outcomes).value for seed in seeds]
+        notes.append(
+            f"{name}: they range from {min(scores):.1%} to {max(scores):.1%}. "
+            "The intervals cover the choice of problems, and not that of seeds."
+        )
+    table = _table(everything, names, _groups(first, by) if by else {})
+    notes += ["With a row for each value, some small p-values are expected by luck."] * bool(by)
     print(_as_text(table), "", *notes, sep="\n")
     if markdown:
         write_text(Path(markdown).expanduser(), "\n\n".join([_as_markdown(table), *map(_escape, notes)]) + "\n")
@@ -76,25 +98,48 @@ def _require_same_problems(base: Results, other: Results) -> None:
     )
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
+def _names(paths: Sequence[Path], labels: Sequence[str]) -> list[str]:
+    """The first way of naming that tells all the files apart."""
     stems = [path.stem for path in paths]
-    return stems if len(set(stems)) == len(stems) else list(map(str, paths))
+    labelled = [label or stem for label, stem in zip(labels, stems, strict=True)]
+    return next((names for names in (labelled, stems) if len(set(names)) == len(names)), list(map(str, paths)))
 
 
-def _table(everything: Sequence[Results], names: Sequence[str]) -> Table:
+def _groups(base: Results, column: str) -> dict[str, set[str]]:
+    """The problems that have each value."""
+    groups, name = defaultdict(set), column.strip().lower()
+    for position, row in enumerate(read_rows(base.path)):
+        given = as_given(row)
+        value = (given if given.nested(name) is not None else row).nested(name)
+        groups[" ".join(str("" if value is None else value).split())].add(row_id(row, position))
+    require(any(groups), f"by={column}: {base.path} has no such column. It has: {', '.join(row)[:200]}.")
+    require(len(groups) <= MOST_VALUES, f"by={column} has over {MOST_VALUES:,} values. Name a column with fewer.")
+    ordered = sorted(groups, key=_order)
+    return {f"  {column}={value[:60]} ({len(groups[value]):,})": groups[value] for value in ordered if value} | (
+        {f"  no {column} ({len(groups['']):,})": groups[""]} if "" in groups else {}
+    )
+
+
+def _table(everything: Sequence[Results], names: Sequence[str], groups: dict[str, set[str]]) -> Table:
     base = everything[0]
     table = [["Results", "Accuracy (%)", "95% interval", "Difference", "Paired 95% interval", "p-value", "Cut off"]]
     for name, results in zip(names, everything, strict=True):
-        score = accuracy(results.outcomes)
-        row = [name, f"{100 * score.value:.1f}", f"{100 * score.low:.1f} to {100 * score.high:.1f}"]
-        if results is base:
-            row += ["base", "", ""]
-        else:
-            change = difference(base.outcomes, results.outcomes)
-            row += [f"{100 * change.value:+.1f}", f"{100 * change.low:+.1f} to {100 * change.high:+.1f}"]
-            row += ["< 0.001" if change.p_value < 0.001 else f"{change.p_value:.3f}"]
-        table.append([*row, "" if results.cut_off is None else f"{results.cut_off:,}"])
+        cut_off = "" if results.cut_off is None else f"{results.cut_off:,}"
+        table.append([name, *_figures(base, results, set(base.outcomes)), cut_off])
+        table += ([value, *_figures(base, results, problems), ""] for value, problems in groups.items())
     return table if any(results.cut_off is not None for results in everything) else [row[:-1] for row in table]
+
+
+def _figures(base: Results, results: Results, problems: set[str]) -> list[str]:
+    if not (judged := problems - base.unjudged - results.unjudged):
+        return [""] * 5
+    before, after = ({problem: side.outcomes[problem] for problem in judged} for side in (base, results))
+    score, change = accuracy(after), difference(before, after)
+    figures = [f"{100 * score.value:.1f}", f"{100 * score.low:.1f} to {100 * score.high:.1f}"]
+    if results is base:
+        return [*figures, "base", "", ""]
+    figures += [f"{100 * change.value:+.1f}", f"{100 * change.low:+.1f} to {100 * change.high:+.1f}"]
+    return [*figures, "< 0.001" if change.p_value < 0.001 else f"{change.p_value:.3f}"]
 
 
 def _notes(everything: Sequence[Results], names: Sequence[str]) -> list[str]:
@@ -103,10 +148,15 @@ def _notes(everything: Sequence[Results], names: Sequence[str]) -> list[str]:
     notes = [f"Problems: {len(base.outcomes):,}{source}. Differences are in points, paired by problem."]
     notes += filter(None, map(missing_verdicts, everything))
     for name, other in zip(names[1:], everything[1:], strict=True):
-        unlike, change = _unlike_settings(base, other), difference(base.outcomes, other.outcomes)
-        if not unlike:
-            notes.append(f"{name}: {change.verdict(len(base.outcomes))} {brevity_warning(base, other)}".strip())
-        if change.significantly_worse:
+        unlike, outcome = _unlike_settings(base, other), judge(base, other, among=len(everything) - 1)
+        if flipped := sum(other.verdicts.get(key, right) != right for key, right in base.verdicts.items()):
+            notes.append(
+                f"Warning: {name} and the base have different verdicts on the same response, in {flipped:,} cases, "
+                "so they were not graded alike. Run `grade` on both."
+            )
+        elif not unlike:
+            notes.append(f"{name}: {outcome.verdict} {outcome.details}".strip())
+        if outcome.difference.significantly_worse and not flipped:
             notes.append(
                 f"{name} scored significantly lower, under other settings."
                 if unlike
@@ -153,35 +203,3 @@ def _as_markdown(table: Table) -> str:
 
 def _escape(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", " ".join(text.split()))
-
-
-def _run_config(results: Results) -> Path:
-    """The run that exported the model; else the one in whose folder the results lie."""
-    exports = [Path(model).expanduser() for model in results.models if len(results.models) == 1]
-    runs = [export.parent for export in exports if export == Run(export.parent).model] + [
-        *results.path.absolute().parents[:2]
-    ]
-    for run in runs:
-        if Run(run).config.is_file():
-            return Run(run).config
-    raise CGPOError(
-        f"{results.path}: no run folder found for its model ({', '.join(sorted(results.models)) or 'not named'}). "
-        "Evaluate RUN/model, or move the results file into the run's folder, beside config.yaml."
-    )
-
-
-def _option_value(results: Results, option: str) -> str:
-    path = _run_config(results)
-    try:
-        value = yaml.safe_load(path.read_bytes())
-        require(value, f"{path} is empty. Restore the file that `fit` wrote.")
-    except yaml.YAMLError as error:
-        raise CGPOError(f"{path} is not valid YAML ({first_line(error)}). Restore the file that `fit` wrote.") from None
-    for key in option.split("."):
-        value = {**(value.get("init_args") or {}), **value} if isinstance(value, dict) else {}
-        require(key in value, f"option={option}: {path} has no `{key}` there. It has: {', '.join(value) or 'a value'}.")
-        value = value[key]
-    if isinstance(value, dict):
-        require("class_path" in value, f"option={option} is a section. Add one of its keys: {', '.join(value)}.")
-        return str(value["class_path"]).rpartition(".")[2]
-    return "null" if value is None else str(value)

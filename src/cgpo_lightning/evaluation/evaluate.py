@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 lazy import pyarrow as pa
 lazy import torch
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.models.quantization import Quantization
+from cgpo_lightning.problems.columns import before_a_response, set_aside
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.task import DEFAULT_NEW_TOKENS, Task
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.cache import cache_root, digest, entry
-from cgpo_lightning.storage.tables import Row, without_columns, write_jsonl
+from cgpo_lightning.storage.tables import Row, write_jsonl
 lazy from cgpo_lightning.evaluation.answering import Answering, Question
 lazy from cgpo_lightning.evaluation.benchmarks import read_benchmark
 lazy from cgpo_lightning.evaluation.grade import Response, check_tests, write_graded
@@ -163,11 +164,8 @@ class Evaluation(Task):
         answers = (answer for table in stage.tables() for answer in table.to_pylist())
         settings = {"model": responder.source.name, "benchmark": self.benchmark} | self._answering.settings(responder)
         for problem in self._problems(responder, quietly=True):
+            own = before_a_response(problem.row)
+            if problem.answer and "other_answers" not in problem.gold and str(own.get("answer")) != problem.answer:
+                own = set_aside(own, ["answer"]) | {"answer": problem.answer}
             for answer in islice(answers, self._samples):
-                added: dict[str, Any] = (
-                    ({"answer": problem.answer} if problem.answer and "other_answers" not in problem.gold else {})
-                    | answer
-                    | settings
-                )
-                own = without_columns(problem.row, *added, "correct")
-                yield Response(Row(own | added, problem.where), answer["response"], problem.gold)
+                yield Response(Row(own | answer | settings, problem.where), answer["response"], problem.gold)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.errors import CGPOError, require
-from cgpo_lightning.problems.checker import Checker, without_scores
+from cgpo_lightning.problems.checker import Checker
+from cgpo_lightning.problems.columns import VERDICT_COLUMNS, as_given, set_aside, without_verdict
 from cgpo_lightning.problems.task import Task
 from cgpo_lightning.storage.atomic import check_output
 from cgpo_lightning.storage.tables import Row, read_rows, without_columns, write_jsonl
@@ -78,7 +79,10 @@ def check_tests(gold: Gold, where: str, last_checked: Gold | None) -> Gold | Non
 def _read(source: str, response_column: str, task: Task) -> Iterator[Response]:
     for position, row in enumerate(read_rows(source)):
         column = row.column([response_column.strip().lower()], remedy="Name the responses' column as response_column.")
-        gold = task.gold(row)
+        given = as_given(row)
+        if task.checker and given.get(column) is row[column]:  # or it could compare the response with itself
+            given = Row(without_columns(given.original, column), row.where)
+        gold = task.gold(given)
         require(
             gold,
             f"{row.where}: nothing to grade against. Fill in `{task.answer_column or 'answer'}`, set "
@@ -90,7 +94,7 @@ def _read(source: str, response_column: str, task: Task) -> Iterator[Response]:
             continue
         require(row[column], f"{row.where}: `{column}` is an empty list. Give it a response, or delete the row.")
         for sample, response in enumerate(row[column]):  # the results have a row for each
-            own = without_columns(row.original, column, "sample", "problem_id")
+            own = set_aside(without_columns(row.original, column), ("sample", "problem_id"))
             one = Row(own | {column: response, "sample": sample, "problem_id": row_id(row, position)}, row.where)
             yield Response(one, one.text(column) or "", gold)
 
@@ -113,9 +117,7 @@ def _graded_rows(responses: Iterator[Response], grader: Grader, bar: Progress) -
         verdicts = grader.submit([response.text for response in batch], golds).in_full()
         for index, (response, added) in enumerate(zip(batch, grading_columns(golds, verdicts), strict=True)):
             added |= {"timed_out": True} if index in grader.timed_out else {}
-            own = without_scores(response.row.original).items()
-            kept = {f"input_{name}" if name.strip().lower() == "score" else name: cell for name, cell in own}
-            yield without_columns(kept, *added, "timed_out") | added
+            yield set_aside(without_verdict(response.row.original), VERDICT_COLUMNS) | added
         bar.update(len(batch))
 
 

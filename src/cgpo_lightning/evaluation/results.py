@@ -1,9 +1,9 @@
 """Read a results file: rows of responses, each with its verdict."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,22 +24,52 @@ from cgpo_lightning.storage.tables import Row, read_rows
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Results:
     path: Path
-    outcomes: dict[str, list[bool]]
-    cut_off: int | None
+    outcomes: dict[str, list[bool]] = field(default_factory=dict)
+    cut_off: int | None = None
     """How many responses hit the length limit, or None if the file does not say."""
-    cut_off_problems: set[str]
+    cut_off_problems: set[str] = field(default_factory=set)
     """Those with such a response."""
-    models: frozenset[str]
-    benchmarks: frozenset[str]
-    settings: dict[str, set[str]]
+    models: set[str] = field(default_factory=set)
+    benchmarks: set[str] = field(default_factory=set)
+    settings: dict[str, set[str]] = field(default_factory=dict)
     """The values of each setting that the file records, such as the template, the length limit and the grader."""
-    golds: dict[str, set[str]]
+    golds: dict[str, set[str]] = field(default_factory=dict)
     """The ids of each problem's gold answers, where the file has them."""
-    scores: list[float | None]
+    answers: dict[str, str] = field(default_factory=dict)
+    scores: list[float | None] = field(default_factory=list)
     """Each response's, where the file has them. None stands for no verdict."""
+    unjudged: set[str] = field(default_factory=set)
+    """The problems with a response that has no verdict."""
+    responses: Counter[str] = field(default_factory=Counter)
+    verdicts: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """By problem and response."""
+
+    def add(self, row: Row, problem: str) -> None:
+        correct = read_flag(row, "correct")
+        require(correct is not None, f"{row.where}: no verdict in `correct`. {_grade_command(self.path)}")
+        self.outcomes.setdefault(problem, []).append(bool(correct))
+        if "gold_id" in row and isinstance(row.get("score", ""), float | None):
+            self.scores.append(row["score"])
+            self.unjudged.update([problem] * (row["score"] is None))
+        if isinstance(response := row.get("response"), str):
+            self.responses[response.strip()] += 1
+            self.verdicts |= {} if problem in self.unjudged else {(problem, response): bool(correct)}
+        with suppress(CGPOError):  # another program's `answer` may be anything
+            if gold := row.text("gold_id") or ((read := Task().gold(row)) and _gold_id(read)):
+                self.golds.setdefault(problem, set()).add(gold)
+            if answer := row.text("answer"):
+                self.answers[problem] = answer.strip().casefold()
+        if (was_cut_off := read_flag(row, "cut_off")) is not None:
+            self.cut_off = (self.cut_off or 0) + was_cut_off
+            self.cut_off_problems.update([problem] * was_cut_off)
+        for name, seen in (("model", self.models), ("benchmark", self.benchmarks)):
+            seen.update([str(row[name] or "default")] if name in row else [])
+        columns = {name: row[name] or "default" for name in ("template", "grader") if name in row}
+        for name, value in (columns | (row["settings"] if isinstance(row.get("settings"), dict) else {})).items():
+            self.settings.setdefault(name, set()).add(str(value))
 
 
 def grading_columns(golds: Sequence[Gold], verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
@@ -55,43 +85,17 @@ def grading_columns(golds: Sequence[Gold], verdicts: Sequence[Verdict]) -> list[
 
 def _gold_id(gold: Gold) -> str:
     """A checker's gold is the whole row, so its id compares only with another checker's."""
-    return ("row " if isinstance(gold, CheckedRow) else "") + digest(gold)[:16]
+    if not isinstance(gold, CheckedRow):
+        return digest(gold)[:16]
+    return f"row {digest(gold, *(cell for name, cell in gold.row.items() if name.lower() == 'response'))[:16]}"
 
 
 def read_results(path: str | Path) -> Results:
-    outcomes: dict[str, list[bool]] = defaultdict(list)
-    settings: dict[str, set[str]] = defaultdict(set)
-    golds: dict[str, set[str]] = defaultdict(set)
-    cut_off, cut_off_problems = None, set[str]()
-    scores: list[float | None] = []
+    results = Results(Path(path).expanduser())
     for position, row in enumerate(read_rows(path)):
-        correct = read_flag(row, "correct")
-        require(correct is not None, f"{row.where}: no verdict in `correct`. {_grade_command(path)}")
-        outcomes[problem := row_id(row, position)].append(bool(correct))
-        if "gold_id" in row and isinstance(row.get("score", ""), float | None):
-            scores.append(row["score"])
-        with suppress(CGPOError):  # another program's `answer` may be anything
-            if gold := row.text("gold_id") or ((read := Task().gold(row)) and _gold_id(read)):
-                golds[problem].add(gold)
-        if (was_cut_off := read_flag(row, "cut_off")) is not None:
-            cut_off = (cut_off or 0) + was_cut_off
-            cut_off_problems.update([problem] * was_cut_off)
-        columns = {name: row[name] or "default" for name in ("model", "benchmark", "template", "grader") if name in row}
-        for name, value in (columns | (row["settings"] if isinstance(row.get("settings"), dict) else {})).items():
-            settings[name].add(str(value))
-    require(outcomes, f"{path} has no rows. Give a file that `evaluate` or `grade` wrote.")
-    models, benchmarks = (frozenset(settings.pop(name, ())) for name in ("model", "benchmark"))
-    return Results(
-        Path(path).expanduser(),
-        dict(outcomes),
-        cut_off,
-        cut_off_problems,
-        models,
-        benchmarks,
-        dict(settings),
-        dict(golds),
-        scores,
-    )
+        results.add(row, row_id(row, position))
+    require(results.outcomes, f"{path} has no rows. Give a file that `evaluate` or `grade` wrote.")
+    return results
 
 
 def read_outcomes(path: str | Path) -> dict[str, list[bool]]:
@@ -123,17 +127,6 @@ def missing_verdicts(results: Results) -> str:
     return bool(missing) * (
         f"{results.path} has no verdict on {counted(missing, 'response')}, counted as wrong. Run the same command "
         "again, which asks the checker about those alone."
-    )
-
-
-def brevity_warning(base: Results, other: Results) -> str:
-    """A model can gain by only learning to finish within the length limit."""
-    gained = {p for p, right in other.outcomes.items() if np.mean(right) > np.mean(base.outcomes.get(p, right))}
-    if len(cut_off := gained & base.cut_off_problems) <= len(gained) / 2:
-        return ""
-    return (
-        f"On {len(cut_off):,} of the {counted(len(gained), 'problem')} that improved, the starting model had been cut "
-        "off, so a gain may only be one of brevity. Evaluate both models with a higher max_new_tokens."
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import betainc, betaincinv
+from scipy.special import betainc, betaincinv, ndtri
 
 from cgpo_lightning.errors import require
 
@@ -53,43 +53,11 @@ class Difference:
     def significantly_better(self) -> bool:
         return self.value > 0 and self.p_value < ALPHA
 
-    def verdict(self, problems: int) -> str:
-        low, high = 100 * self.low, 100 * self.high
-        if self.significantly_better:
-            return f"Accuracy rose: the gain is likely between {low:.1f} and {high:.1f} points."
-        if self.significantly_worse:
-            return f"Accuracy fell: the loss is likely between {-high:.1f} and {-low:.1f} points."
-        if high - low > 10:
-            few = f"{problems:,} problems are" if problems > 1 else "One problem is"
-            return f"{few} too few to tell: the change may be anywhere from {low:+.0f} to {high:+.0f} points."
-        return f"There is no clear change: it is likely between {low:+.1f} and {high:+.1f} points."
-
     def __str__(self) -> str:
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.3f}"
         return (
             f"{100 * self.value:+.1f} points (95% interval {100 * self.low:+.1f} to {100 * self.high:+.1f}, {p_value})"
         )
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What training did to the accuracy."""
-
-    before: Accuracy
-    after: Accuracy
-    difference: Difference
-    note: str = ""
-
-    def __str__(self) -> str:
-        text = f"Accuracy on {self.after.problems:,} validation problems\n"
-        text += f"  before  {self.before}\n  after   {self.after}\n  change  {self.difference}"
-        text += f"\n{self.difference.verdict(self.after.problems)}" + (f"\n{self.note}" if self.note else "")
-        if self.difference.significantly_worse:
-            text += (
-                "\nThis model is significantly WORSE than the one it started from. Lower model.learning_rate, raise "
-                "model.beta, or set model.nll_weight."
-            )
-        return text
 
 
 def accuracy(outcomes: Outcomes) -> Accuracy:
@@ -119,6 +87,18 @@ def difference(base: Outcomes, other: Outcomes) -> Difference:
     tail = betainc(max(gains, losses), min(gains, losses) + 1, 0.5) if gains or losses else 1.0
     low, high = _lower_difference(gains, losses, ties), -_lower_difference(losses, gains, ties)
     return Difference(float(changes.mean()), low, high, min(1.0, 2 * float(tail)))
+
+
+def problems_needed(base: Outcomes, other: Outcomes) -> int | None:
+    """How many problems would show the gain that was seen, or else one of 5 points, four times in five.
+
+    It is None where these problems were enough to show a gain of 5 points, and there is none.
+    """
+    changes = _scores(other) - _scores(base)
+    gain = changes.mean() if changes.mean() > 0 else 0.05
+    variance = max(np.square(changes).mean(), gain)
+    needed = float(f"{(ndtri(1 - ALPHA / 2) + ndtri(0.8)) ** 2 * variance / gain**2:.2g}")
+    return int(needed) if changes.mean() > 0 or needed > len(changes) else None
 
 
 def best_by_cross_validation(candidates: Sequence[Outcomes], folds: int = 10) -> Outcomes:

@@ -10,6 +10,7 @@ import yaml
 from huggingface_hub import metadata_load
 
 from cgpo_lightning.errors import CGPOError
+from cgpo_lightning.log import counted
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.prompter import Prompter
@@ -26,7 +27,16 @@ _DEFAULTS = {
     **{"trainer.gradient_clip_val": 1.0, "trainer.gradient_clip_algorithm": "norm", "trainer.precision": "bf16-mixed"},
     **{"trainer.check_val_every_n_epoch": 1, "trainer.limit_val_batches": 1.0, "trainer.val_check_interval": "1.0"},
 }
-_SAID_ELSEWHERE = ("problems", "pairs", "samples", "validation_problems", "template", "system", "trust_remote_code")
+_SAID_ELSEWHERE = (
+    "problems",
+    "pairs",
+    "samples",
+    "validation_problems",
+    "test_problems",
+    "template",
+    "system",
+    "trust_remote_code",
+)
 _SNIPPET = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
 name = "path/to/this/folder"  # or the model's name on the hub
@@ -61,12 +71,13 @@ def _card(source: ModelSource, prompter: Prompter, record: dict[str, Any], optio
     )
     base = "a local model" if source.local else f"[{source.name}](https://huggingface.co/{source.name})"
     terms = licence.get("license_name") or licence.get("license")
+    named = f": `{terms}`" if terms else ". Look it up on the base model's card"
     sections = {
         "Result": f"{_NO_RESULT}\n",
         "Use": _use(source, prompter, options),
-        "Data": _data(options),
+        "Data": _data(options, record.get("problems")),
         "Settings": f"These differ from the defaults. `{RECIPE_FILE}` has all.\n\n{_literal(_settings(record))}",
-        "Licence": f"The base model's licence applies{f': `{terms}`' if terms else ', and its card names none'}.\n",
+        "Licence": f"The base model's licence applies{named}.\n",
     }
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {name} trained with CGPO\n\n"
@@ -106,10 +117,17 @@ def _use(source: ModelSource, prompter: Prompter, options: dict[str, Any]) -> st
     )
 
 
-def _data(options: dict[str, Any]) -> str:
+def _data(options: dict[str, Any], problems: int | None) -> str:
     labels = {"problems": "Training problems", "pairs": "Training pairs", "samples": "Sampled responses"}
+    labels |= {"validation_problems": "Validation problems", "test_problems": "Test problems"}
     lines = []
-    for name, label in (labels | {"validation_problems": "Validation problems"}).items():
+    if problems:
+        checker, reward = options.get("data.checker"), options.get("data.reward")
+        judged = "the problems' answers, tests or solutions" if not checker else f"the checker `{checker}`"
+        lines.append(
+            f"- Task: {counted(problems, 'problem')}, with responses judged by {f'`{reward}`' if reward else judged}\n"
+        )
+    for name, label in labels.items():
         if value := options.get(f"data.{name}"):
             lines.append(f"- {label}: {'local data, which is not named here' if value == HIDDEN else f'`{value}`'}\n")
     return "".join(lines)

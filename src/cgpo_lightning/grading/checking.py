@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.errors import CGPOError, first_line, require
+from cgpo_lightning.grading.reading import file_state, files_read
 from cgpo_lightning.log import log
 from cgpo_lightning.problems.checker import CheckedRow, Checker, checker_name, is_async, options_of
 from cgpo_lightning.storage.cache import cache_root, digest, entry
@@ -35,12 +36,20 @@ class Checking:
         self.checker, self.identity = checker, identity
         self.options = options_of(checker)
         self._slots = asyncio.Semaphore(self.options.concurrency)
+        self._noted: set[str] = set()
         self._calls: dict[str, Future[Verdict]] = {}
         self._known: dict[str, Verdict] = {}
         self._file = identity and entry(cache_root(cache_dir), "verdicts", identity) / uuid.uuid4().hex
+        self.files: dict[str, str] = {}
+        """The hash of each file that the checker has read and `checker_options` does not name."""
         for path in self._file.parent.glob("*") if self._file else ():
+            stored: dict[str, Any] = {}
             with suppress(ValueError), path.open() as file:  # a killed writer leaves half a line
-                self._known.update(map(json.loads, file))
+                stored.update(map(json.loads, file))
+            files = {key: state for key, state in stored.items() if isinstance(state, str)}
+            if all(file_state(name) == state for name, state in files.items()):
+                self._known |= {key: verdict for key, verdict in stored.items() if key not in files}
+                self.files |= files
         _announce(checker_name(checker), identity, bool(self.options.mends))
 
     def submit(self, response: str, gold: CheckedRow) -> Future[Verdict]:
@@ -77,8 +86,10 @@ class Checking:
 
     @contextmanager
     def _reporting(self, response: str, gold: CheckedRow) -> Iterator[None]:
+        """Names the row in an error, and notes the files that the call reads."""
         try:
-            yield
+            with files_read(self.options.files) as names:
+                yield
         except (Exception, SystemExit) as error:
             keep = f" To keep its verdicts so far, give the mended one @checker_options(mends={self.identity!r})."
             raise CGPOError(
@@ -86,14 +97,22 @@ class Checking:
                 f"({first_line(error)}) on the response {response[:80]!r}. Have it return False for a response that "
                 f"it cannot read, and None when it cannot judge.{keep if self.identity else ''}"
             ) from error
+        for name in names - self._noted:
+            self._noted.add(name)
+            self.files[name] = file_state(name)
+            self._store(name, self.files[name])
+
+    def _store(self, key: str, value: Verdict | str) -> None:
+        if self._file:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with self._file.open("a") as file:
+                print(json.dumps([key, value]), file=file)
 
     def _keep(self, key: str, value: Any, gold: CheckedRow) -> Verdict:
         verdict = _read(value, f"{gold.where}: the checker {checker_name(self.checker)} returned {value!r:.80}.")
         if verdict is not None and self._file:
             self._known[key] = verdict
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with self._file.open("a") as file:
-                print(json.dumps([key, verdict]), file=file)
+            self._store(key, verdict)
         return verdict
 
 

@@ -51,12 +51,19 @@ def require_judgeable(gold: Gold, where: str, purpose: str = "grading") -> None:
         gold,
         f"{where} has no answer, which {purpose} needs. Fill it in, set answer_column, or write a checker.",
     )
-    kind = "the target of a puzzle" if "puzzle" in gold else read_gold(gold.get("answer", ""))[0]
     require(
-        kind not in ("the target of a puzzle", "SQL, code or markup", "a paragraph"),
-        f"{where}: its answer is {kind}, which the built-in grader cannot judge. Write a function "
+        is_judgeable(gold),
+        f"{where}: its answer is {_kind(gold)}, which the built-in grader cannot judge. Write a function "
         "check(response, row), and name it as the checker (data.checker, or --checker).",
     )
+
+
+def is_judgeable(gold: Gold) -> bool:
+    return bool(gold) and _kind(gold) not in ("the target of a puzzle", "SQL, code or markup", "a paragraph")
+
+
+def _kind(gold: Gold) -> str:
+    return "the target of a puzzle" if "puzzle" in gold else read_gold(gold.get("answer", ""))[0]
 
 
 def solution_of(problem: Problem) -> str | None:
@@ -154,8 +161,8 @@ def _is_right(text: str, gold: Gold, algebra: Callable[[str, str], bool]) -> boo
 class Grader:
     """Grades responses in parallel. Helper processes start when first needed, and stay until `close`."""
 
-    def __init__(self, cache_dir: str | Path | None = None) -> None:
-        self.cache_dir = cache_dir
+    def __init__(self, cache_dir: str | Path | None = None, *, cached: bool = True) -> None:
+        self.cached, self.cache_dir = cached, cache_dir
         """Where a checker's verdicts are cached. None is the default cache."""
         self.timed_out: set[int] = set()
         """The responses of the last call whose program or algebra ran out of time, and which so count as wrong."""
@@ -167,6 +174,11 @@ class Grader:
     def _pool(self) -> ThreadPoolExecutor:
         """Its threads only wait for processes, which do the work."""
         return ThreadPoolExecutor(min(_usable_cores(), MAX_PARALLEL))
+
+    @property
+    def may_change(self) -> bool:
+        """Whether a later job could get other verdicts, though the grader's identity is the same."""
+        return bool(self.no_verdicts) or any(checking.files for checking in self._checking.values())
 
     def grade(self, responses: Sequence[str], golds: Sequence[Gold]) -> list[bool]:
         return self.submit(responses, golds).result()
@@ -187,7 +199,8 @@ class Grader:
     def _start(self, response: str, gold: Gold) -> bool | Future[Verdict]:
         if isinstance(gold, CheckedRow):
             if id(gold.checker) not in self._checking:
-                self._checking[id(gold.checker)] = Checking(gold.checker, grader_identity(gold), self.cache_dir)
+                identity = grader_identity(gold) if self.cached else None
+                self._checking[id(gold.checker)] = Checking(gold.checker, identity, self.cache_dir)
             return bool(response) and self._checking[id(gold.checker)].submit(response, gold)
         require(gold.get("answer") or is_code(gold), "A problem has no `answer` and no tests to grade it by.")
         if not (text := thoughts.after_thinking(response)):

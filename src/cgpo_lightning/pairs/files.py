@@ -44,6 +44,8 @@ class Summary:
     cut_off_rollouts: int = 0
     solved: dict[str, int] = field(default_factory=dict)
     """How many problems were solved always, sometimes and never, over all their graded responses."""
+    problems: int | None = None
+    """How many problems all the rounds share, where a recipe goes back to them."""
     budget: int | None = None
     """The round's share of `data.budget`."""
     passes: int = 1

@@ -69,7 +69,8 @@ def make_plan(
         lengths=lengths,
         speed=speed,
         samples=count,
-        validation_problems=len(corpus.validation_problems),
+        validation_problems=len(corpus.held_out(settings.data.hold_out).validation),
+        test_problems=len(corpus.test_problems),
         epochs=max(
             1, settings.epochs if settings.epochs > 0 else settings.max_steps * settings.data.pairs_per_step / count
         ),

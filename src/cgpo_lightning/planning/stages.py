@@ -38,6 +38,7 @@ class Job:
     samples: int
     """Over all rounds. With ready-made pairs, the number of those."""
     validation_problems: int
+    test_problems: int
     epochs: float
     max_steps: int
     epochs_between_validations: float
@@ -46,9 +47,12 @@ class Job:
         rounds, memory = self.options.rounds, self.fit.memory
         each_round = map(self._cost, self.recipe.work(self.options, self.lengths, self._count))
         costs = [replace(cost, tokens=cost.tokens * rounds, seconds=cost.seconds * rounds) for cost in each_round]
-        if self.validation_problems:  # before training, at each validation, and of the export
-            times = 2 + max(1, int(rounds * self.epochs / self.epochs_between_validations))
-            one = self._decode("accuracy", self.validation_problems, self.lengths.response, self.lengths.own_prompt)
+        if (
+            size_of_set := self.validation_problems or self.test_problems
+        ):  # before training, at each validation, and of the export
+            times: float = 2 + max(1, int(rounds * self.epochs / self.epochs_between_validations))
+            times = (times * self.validation_problems + 2 * self.test_problems) / size_of_set
+            one = self._decode("accuracy", size_of_set, self.lengths.response, self.lengths.own_prompt)
             held = memory.static - memory.trained * 4 / (memory.ranks if memory.sharded else 1)  # less the gradients
             size = min(usable(self.fit.free), one.bytes + held)
             costs.append(replace(one, tokens=one.tokens * times, seconds=one.seconds * times, bytes=size))

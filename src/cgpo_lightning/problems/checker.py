@@ -3,13 +3,14 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.problems.columns import RESPONSE_COLUMNS
 from cgpo_lightning.storage.cache import digest
 from cgpo_lightning.storage.fingerprint import fingerprint
 from cgpo_lightning.storage.tables import without_columns
@@ -17,10 +18,6 @@ from cgpo_lightning.storage.tables import without_columns
 Checker = Callable[[str, dict[str, Any]], Any]
 """Takes a response and its problem's whole row. Returns true or false, a score from 0 to 1, a dict of named scores,
 or None for no verdict. It may be `async`."""
-
-RESULT_COLUMNS = """response response_ids cut_off correct timed_out problem_id sample model benchmark template settings
-    grader gold_id"""
-"""What `evaluate` and `grade` add to a row, besides its scores."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,9 +73,13 @@ def checker_identity(checker: Checker | None, *, strict: bool = True) -> str:
     for path in (Path(name).expanduser() for name in options.files):
         require(path.exists(), f"checker_options(files=...) names {path.absolute()}, which does not exist. Correct it.")
         files = filter(Path.is_file, [path, *sorted(path.rglob("*"))])
-        hashes += [(file.relative_to(path), _content(file.resolve(), file.stat().st_ctime_ns)) for file in files]
+        hashes += [(file.relative_to(path), content_hash(file)) for file in files]
     code = options.mends or fingerprint(checker, strict=strict)
     return digest(code, hashes) if hashes and not options.mends else code
+
+
+def content_hash(path: Path) -> str:
+    return _content(path.resolve(), path.stat().st_ctime_ns)
 
 
 @cache
@@ -87,17 +88,12 @@ def _content(path: Path, changed_at: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def without_scores(row: Mapping[str, Any]) -> dict[str, Any]:
-    """A graded row as it was before. It holds a `score` column of the user's own as `input_score`."""
-    if "gold_id" not in row:
-        return dict(row)
-    kept = without_columns(row, "score", "named_scores")
-    return {re.sub(r"(?i)^input_(?=score$)", "", name): cell for name, cell in kept.items()}
-
-
 class CheckedRow(dict[str, str]):
     """The gold of a problem that a checker grades. As a mapping it holds a hash of the row, for keys."""
 
     def __init__(self, checker: Checker, row: dict[str, Any], where: str) -> None:
-        self.checker, self.row, self.where = checker, without_scores(row), where
-        super().__init__(row=digest(without_columns(self.row, *RESULT_COLUMNS.split())))
+        self.checker, self.row, self.where = checker, row, where
+        # A file of responses from elsewhere adds such columns to a row, and it is the same problem all the same.
+        super().__init__(
+            row=digest(without_columns(row, *RESPONSE_COLUMNS, "correct", "timed_out", "grader", "gold_id"))
+        )

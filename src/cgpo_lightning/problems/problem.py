@@ -41,12 +41,6 @@ class Problem:
         return digest(self.question, self.earlier_messages, self.fields, self.tools)[:16]
 
     @property
-    def loose_id(self) -> str:
-        """The same for copies that differ only in letter case and spacing."""
-        texts = (*(message["content"] for message in self.earlier_messages or ()), self.question, *self.fields.values())
-        return digest(["".join(text.casefold().split()) for text in texts], self.tools)
-
-    @property
     def answer(self) -> str | None:
         return self.gold.get("answer")
 

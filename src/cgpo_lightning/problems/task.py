@@ -15,6 +15,7 @@ from cgpo_lightning.problems import layouts
 from cgpo_lightning.problems.arithmetic import arithmetic_rows
 from cgpo_lightning.problems.checker import CheckedRow, Checker
 from cgpo_lightning.problems.choices import RIGHT_CHOICE, Choices, read_choices, shuffled_choices
+from cgpo_lightning.problems.columns import as_given
 from cgpo_lightning.problems.messages import holds_messages, read_messages, with_system
 from cgpo_lightning.problems.problem import KnownAnswer, Messages, Problem
 from cgpo_lightning.problems.templates import Prompting, find_template
@@ -68,7 +69,7 @@ class Task(Prompting):
 
     def read(self, rows: Iterable[Row], *, quietly: bool = False, also_used: Sequence[str] = ()) -> Iterator[Problem]:
         """Says which columns of the first row take no part. The caller reads those that are `also_used`."""
-        for number, row in enumerate(rows):
+        for number, row in enumerate(map(as_given, rows)):
             problem, used = self._read(row)
             used.update(map(str.lower, also_used))
             if not (number or quietly) and (
@@ -133,6 +134,7 @@ class Task(Prompting):
 
     def _read(self, row: Row) -> tuple[Problem, set[str]]:
         """The problem, and the columns that went into it."""
+        row = as_given(row)
         layout, template = layouts.layout_of(row), find_template(self.template or "chat")
         answer, choices = None if self.checker else self._answer_column(row), self._choices(row)
         values = {}

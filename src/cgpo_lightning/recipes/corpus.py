@@ -1,6 +1,6 @@
 """The problems of a job, each file read once, and the model that is prompted with them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -8,8 +8,10 @@ from typing import Any
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.evaluation.benchmarks import read_benchmark
-from cgpo_lightning.grading import require_gradable
+from cgpo_lightning.grading import is_judgeable, require_gradable
+from cgpo_lightning.log import log
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
+from cgpo_lightning.problems.held_out import HeldOut
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.task import Task
 from cgpo_lightning.recipes.choice import choose_recipe
@@ -17,6 +19,7 @@ from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.sampling.remote import RemoteResponder
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import cache_root
+from cgpo_lightning.storage.tables import Row
 
 
 @dataclass(eq=False)
@@ -25,6 +28,7 @@ class Corpus:
     options: DataOptions
     """As the user gave them, with None for each one that the recipe chooses."""
     most_validated: int | None = None
+    _held_out: dict[int | None, HeldOut] = field(default_factory=dict, init=False)
 
     @property
     def cache(self) -> Path:
@@ -42,12 +46,45 @@ class Corpus:
 
     @cached_property
     def validation_problems(self) -> list[Problem]:
-        if not (source := self.options.validation_problems):
+        """Those of `data.validation_problems`."""
+        return self._measured("validation_problems")
+
+    @cached_property
+    def test_problems(self) -> list[Problem]:
+        """One that is also a validation problem helps to pick the model, so it cannot test that."""
+        given, validation = self._measured("test_problems"), HeldOut(self.validation_problems)
+        problems = [problem for problem in given if problem not in validation]
+        require(problems or not given, "data.test_problems holds only validation problems. Give it other ones.")
+        if len(problems) < len(given):
+            log.info("Test problems that are left out, as they are validated on: %d.", len(given) - len(problems))
+        return problems
+
+    def _measured(self, option: str) -> list[Problem]:
+        if not (source := getattr(self.options, option)):
             return []
         problems = list(islice(read_benchmark(source, self.task), self.most_validated))
-        require(problems, f"{source} has no rows. Add problems, or unset data.validation_problems.")
+        require(problems, f"{source} has no rows. Add problems, or unset data.{option}.")
         require_gradable(problems, "accuracy")
         return problems
+
+    @cached_property
+    def can_hold_out(self) -> list[Problem]:
+        """In the order of their hashes, so that every seed takes the same. A written solution is kept for training."""
+        test, column = HeldOut(test=self.test_problems), (self.options.solution_column or "solution").strip().lower()
+        usable = {p.id: p for p in reversed(self.problems) if is_judgeable(p.gold) and p not in test}
+        return sorted(usable.values(), key=lambda p: (bool(Row(p.row, p.where).get(column)), p.id))
+
+    def held_out(self, count: int | None) -> HeldOut:
+        """`count` is the value of `data.hold_out`, once it is resolved."""
+        if count not in self._held_out:
+            require(
+                not count or count < len(self.can_hold_out),
+                f"data.hold_out={count} would take every problem that can be graded. Lower it.",
+            )
+            validation = self.can_hold_out[:count] if count else self.validation_problems
+            require_gradable(validation, "accuracy")
+            self._held_out[count] = HeldOut(validation, self.test_problems)
+        return self._held_out[count]
 
     def responder(self, placement: Placement, source: ModelSource | None = None, building: bool = False) -> Responder:
         """The policy, or with `source` another model that is prompted as it is."""

@@ -38,19 +38,19 @@ class DataOptions(Task):
     reward: Reward | None = None
     """What ranks the candidates at a fork, for the paper's method, such as RolloutReward or ASPRML."""
     rounds: int = AUTO
-    """Train in this many rounds, each on rows made by the model that the round before trained. By default 1
-    with a reward, and else up to 8."""
+    """Train in this many rounds, each on rows made by the model that the round before trained. By default 8
+    for the search, and 1 with a reward."""
     samples_per_problem: int = AUTO
     """Responses sampled for each problem, by default 1."""
     temperature: float = AUTO
-    """For sampling and for confidences. By default 0.7 with a reward (the paper states none), and else 0.3."""
+    """For sampling and for confidences. By default 0.7 with a reward (the paper states none), and 0.3 in Verified."""
     max_new_tokens: int = DEFAULT_NEW_TOKENS
     """The most tokens in a response."""
     max_length: int | None = None
     """The longest prompt plus response. By default, the model's context. Over-long rows are left out and counted."""
     candidates: int = AUTO
-    """The most probable tokens that are tried at each fork. By default 8 with a reward, and else 2.
-    With no reward, 0 makes no forks."""
+    """The most probable tokens that are tried at each fork. By default 8 with a reward, and 2 in Verified,
+    where 0 makes no forks."""
     fork_rule: ForkRule | None = None
     """A function from a response's confidences to the position, or positions, to fork at. By default, the least
     confident token."""
@@ -62,13 +62,18 @@ class DataOptions(Task):
     seed: int = AUTO
     """For building and for the validation split. By default the run's; set it to let training seeds share pairs."""
     pairs_per_step: int = AUTO
-    """Pairs in an optimizer step, over all devices. By default 128 with a reward, and else from 8 up."""
+    """Pairs in an optimizer step, over all devices. By default 128 with a reward, and from 16 up for the search."""
     group_by_problem: bool = False
     """Shuffle problems and not pairs, so that a problem's samples meet in one step and share their prompt."""
     validation_fraction: float = 0.0
     """The share of problems whose pairs are held out, for the validation loss."""
     validation_problems: str | None = None
     """Held-out problems with answers, for accuracy: a file, a hub data set or a benchmark's name."""
+    hold_out: int | None = None
+    """With no validation_problems, validate on this many of data.problems, and do not train on them. The default recipe
+    takes a tenth of 100 problems or more, from 20 to 500. Set 0 to train on all."""
+    test_problems: str | None = None
+    """Held-out problems that are measured once, at the end, on the starting model and on the export."""
     cache_dir: str | None = None
     """Where stages are cached. By default, cgpo_lightning in the user's cache folder."""
     shard_size: int = 1024
@@ -83,7 +88,7 @@ class DataOptions(Task):
     """For `build`: divide a model that is too large for one GPU over all of them, in one process."""
 
     def __post_init__(self) -> None:
-        for name in ("problems", "pairs", "samples", "validation_problems", "cache_dir"):
+        for name in ("problems", "pairs", "samples", "validation_problems", "test_problems", "cache_dir"):
             value = getattr(self, name)
             if name == "problems" and isinstance(value, list | tuple) and value and isinstance(value[0], str | Path):
                 self.problems = list(map(str, value))
@@ -118,6 +123,11 @@ class DataOptions(Task):
             self.rounds in (None, 1) or not (self.pairs or self.samples),
             f"data.rounds={self.rounds} samples anew in each round, so it cannot take data.pairs or data.samples.",
         )
+        require((self.hold_out or 0) >= 0, f"data.hold_out={self.hold_out} must be 0 or more.")
+        require(
+            not self.hold_out or (self.problems and not (self.validation_problems or self.pairs)),
+            "data.hold_out takes validation problems from data.problems. Unset it, or data.validation_problems.",
+        )
         if self.server is not None:
             check_url(self.server, "data.server")
             require(not self.pairs, "data.server has no effect on data.pairs, which need no sampling. Unset one.")
@@ -148,7 +158,7 @@ class DataOptions(Task):
 
     @property
     def sources(self) -> list[str | None]:
-        return [*self.problem_sources, self.pairs, self.samples, self.validation_problems]
+        return [*self.problem_sources, self.pairs, self.samples, self.validation_problems, self.test_problems]
 
     def as_plain_values(self) -> dict[str, Any]:
         """For loggers and checkpoints, which take no objects."""

@@ -41,7 +41,9 @@ class Paper(Recipe):
         options = corpus.options
         require(options.reward, "The recipe Paper needs data.reward, such as RolloutReward or ASPRML.")
         require(
-            self.grades(options) or options.validation_problems or not options.checker,
+            self.grades(options)
+            or not options.checker
+            or any((options.validation_problems, options.hold_out, options.test_problems)),
             f"data.checker has no effect with {type(options.reward).__name__} alone. Unset the reward, or "
             "set data.validation_problems.",
         )

@@ -18,7 +18,7 @@ from cgpo_lightning.storage.tables import Row, read_rows
 lazy from cgpo_lightning.recipes.tools import Tools
 
 OVER_LONG = "over-long"
-HELD_OUT = "also in the validation problems"
+HELD_OUT = "held out for validation or testing"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ def read_prompts(tools: Tools, number: int | None) -> list[Prompt]:
     prompts = []
     for prompt in (_given if options.samples else _dealt)(tools, number):
         length = 1 if prompt.response_ids is None else len(prompt.response_ids)
-        if prompt.problem.loose_id in tools.held_out:
+        if prompt.problem in tools.held_out:
             summary.drop(HELD_OUT)
         elif len(prompt.ids) + length > tools.responder.max_length:
             summary.drop(OVER_LONG)

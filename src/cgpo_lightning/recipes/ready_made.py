@@ -84,7 +84,7 @@ def read_pairs(tools: Tools) -> Iterator[Draft]:
         as_ids = any(row.get(f"{part}_ids") is not None for part in (*PARTS, "branch"))
         pair = _from_ids(row, responder) if as_ids else from_text(row, options, responder)
         pair |= {name: _numbers(row, name, pair) for name in ("branch_weights", "branch_scores")}
-        held_out = tools.held_out & {pair["problem_id"], _loose_id(pair)}
+        held_out = tools.held_out.ids and _is_held_out(pair, tools)
         cause = _fault(pair, responder) or (HELD_OUT if held_out else None)
         yield {"dropped": cause} if cause else pair
     require(row is not None, f"{options.pairs} has no rows. {LAYOUTS}")
@@ -102,12 +102,10 @@ def _numbers(row: Row, column: str, pair: Draft) -> list[float] | None:
     return values
 
 
-def _loose_id(pair: Draft) -> str | None:
-    """A row of ids knows only its question, which is its whole prompt if its id says so."""
-    question = pair.get("question")
-    return pair.get("loose_id") or (
-        Problem(question).loose_id if question and pair["problem_id"] == problem_id(question) else None
-    )
+def _is_held_out(pair: Draft, tools: Tools) -> bool:
+    """A row of ids is known by the text of its prefix."""
+    problem = pair.get("problem") or Problem(tools.responder.text(pair["prefix_ids"]))
+    return pair["problem_id"] in tools.held_out.ids or problem in tools.held_out
 
 
 def _fault(pair: Draft, responder: Responder) -> str | None:

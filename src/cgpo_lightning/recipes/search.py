@@ -54,7 +54,9 @@ class Search(Recipe):
             f"data.solution_column={options.solution_column} is empty in every row. Name the column of the solutions.",
         )
         width = corpus.source.config.get_text_config().hidden_size
+        spare = 0 if options.validation_problems else len(corpus.can_hold_out)
         return super().defaults(corpus, lora=lora) | {
+            "data.hold_out": min(500, max(20, spare // 10)) if spare >= 100 else None,
             "data.rounds": 6 if solved == len(problems) else 8,
             "data.temperature": 0.7,
             "data.pairs_per_step": min(128, max(16, len(problems) // 64)),
@@ -70,6 +72,7 @@ class Search(Recipe):
         known = {key: Response(ids, 0, 1) for key, ids in checked_solutions(tools, prompts).items()}
         without_solution = [prompt for key, prompt in prompts.items() if key not in known]
         uses = Counter[str]()
+        tools.summary.problems = len(prompts)
         for path in tools.earlier:
             for row in pq.read_table(path, columns=["problem_id", "chosen_ids", "branch_scores"]).to_pylist():
                 known[row["problem_id"]] = Response(row["chosen_ids"], 0, row["branch_scores"][0])

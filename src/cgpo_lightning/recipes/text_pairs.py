@@ -47,7 +47,7 @@ def from_text(row: Row, options: DataOptions, responder: Responder) -> dict[str,
     # Each side is encoded whole. Where the join merges tokens, the merged token belongs to the branch.
     alone, *joined = prompter.encode([prefix, *texts], templated=templated)
     cut = min(common_length(alone, ids) for ids in joined)
-    pair: dict[str, Any] = {"problem_id": row.text("problem_id") or problem.id, "loose_id": problem.loose_id}
+    pair: dict[str, Any] = {"problem_id": row.text("problem_id") or problem.id, "problem": problem}
     pair |= {"question": problem.question, "prefix_ids": alone[:cut]}
     for side, text, ids in zip(SIDES, texts, joined, strict=True):
         responder.check_ids(ids, row.where)

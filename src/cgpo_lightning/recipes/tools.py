@@ -15,6 +15,8 @@ from cgpo_lightning.grading import Grader, grader_identity, require_gradable
 from cgpo_lightning.log import log
 from cgpo_lightning.pairs.files import Summary, draft_tables, kept_pairs, require_pairs
 from cgpo_lightning.pairs.schema import SIDES
+from cgpo_lightning.problems.columns import before_a_response
+from cgpo_lightning.problems.held_out import HeldOut
 from cgpo_lightning.recipes.branches import pair_text
 from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.recipes.exploring import Exploration, Explorer, Response
@@ -29,7 +31,6 @@ from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import digest, entry
 from cgpo_lightning.storage.fingerprint import Unidentifiable
 from cgpo_lightning.storage.shards import Advance, Rows, Stage, Workers, ids_digest
-from cgpo_lightning.storage.tables import without_columns
 
 
 @cache
@@ -71,9 +72,9 @@ class Tools:
         return Grader(self.options.cache_dir)
 
     @cached_property
-    def held_out(self) -> set[str]:
-        """The ids and the loose ids of the problems that must not be trained on."""
-        return {key for problem in self.corpus.validation_problems for key in (problem.id, problem.loose_id)}
+    def held_out(self) -> HeldOut:
+        """The problems that must not be trained on."""
+        return self.corpus.held_out(self.options.hold_out)
 
     @cached_property
     def prompts(self) -> list[Prompt]:
@@ -152,7 +153,7 @@ class Tools:
     def sample_rows(self) -> Iterator[dict[str, Any]]:
         """Every sampled response, in the layout that `data.samples` reads."""
         for prompt, ids in chain(*self.responses):
-            cells = without_columns(prompt.problem.row, "response", "response_ids")
+            cells = before_a_response(prompt.problem.row)
             text = self.responder.continuation_text(prompt.ids, ids)
             yield cells | {"problem_id": prompt.problem.id, "response": text, "response_ids": ids}
 
@@ -167,8 +168,8 @@ class Tools:
         return stage
 
     def _notes(self, usage: Counter[str]) -> dict[str, str]:
-        """A response that got no verdict counts as wrong in this job. No other job takes over such a shard."""
-        return {"usage": json.dumps(usage)} | ({"only for": self.workers.job} if self.grader.no_verdicts else {})
+        """No other job takes over a shard whose verdicts may not hold for it."""
+        return {"usage": json.dumps(usage)} | ({"only for": self.workers.job} if self.grader.may_change else {})
 
     def run(self, stage: Stage, compute: Callable[[range, Advance], pa.Table]) -> Stage:
         """Each shard keeps what was generated for it, so that the summary is the same with a warm cache."""

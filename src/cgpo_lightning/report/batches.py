@@ -27,7 +27,7 @@ def _types(names: str) -> dict[str, pa.DataType]:
 
 
 IDS, TEXT = _types("prefix_ids chosen_ids rejected_ids"), _types("prompt chosen rejected")
-LABELS = _types("problem_id question branch_labels branch_texts") | {"split": pa.string()}
+LABELS = _types("problem_id question branch_labels branch_texts tried") | {"split": pa.string()}
 BUILT = _types(
     """sample prompt_length fork chosen_candidate rejected_candidate response_tokens candidate_tokens confidences
     chosen_confidences rejected_confidences candidate_probabilities candidate_rewards threshold"""

@@ -1,6 +1,5 @@
 """What a run folder holds beside its pairs. An unfinished run lacks some of it."""
 
-import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -9,7 +8,7 @@ from typing import Any
 import yaml
 
 from cgpo_lightning.errors import CGPOError, first_line
-from cgpo_lightning.evaluation.statistics import Accuracy, Difference, Outcome
+from cgpo_lightning.evaluation.verdict import Outcome, read_outcome
 from cgpo_lightning.run import Run
 from cgpo_lightning.sharing import HIDDEN, flattened, shareable
 from cgpo_lightning.storage.tables import read_rows
@@ -36,7 +35,7 @@ def read_run(run: Run) -> RunContents:
     return RunContents(
         shareable(config),
         _read_metrics(run.metrics) if run.metrics.exists() else {},
-        _read_outcome(run.outcome) if run.outcome.exists() else None,
+        read_outcome(run) if run.outcome.exists() else None,
         _inputs(config) if config else {},
     )
 
@@ -59,8 +58,10 @@ def _inputs(config: dict[str, Any]) -> dict[str, str]:
     return {
         "Trained on": source("pairs", "problems", "samples"),
         "Reward": reward,
-        "Validated on": source("validation_problems"),
-    }
+        "Validated on": "problems held out from those"
+        if config.get("data.hold_out")
+        else source("validation_problems"),
+    } | ({"Tested on": source("test_problems")} if config.get("data.test_problems") else {})
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -81,15 +82,3 @@ def _read_metrics(path: Path) -> dict[str, list[tuple[float, float]]]:
         except KeyError, ValueError, OverflowError:
             raise CGPOError(f"{row.where}: expected a `step` and numbers. Correct or delete that line.") from None
     return {name: sorted(points, key=lambda point: point[0]) for name, points in metrics.items()}
-
-
-def _read_outcome(path: Path) -> Outcome:
-    try:
-        record = json.loads(path.read_bytes())
-        before, after, difference = (
-            {key: value + 0 for key, value in record[name].items()}  # adding 0 refuses what is no number
-            for name in ("before", "after", "difference")
-        )
-        return Outcome(Accuracy(**before), Accuracy(**after), Difference(**difference), record.get("note", ""))
-    except (OSError, KeyError, ValueError, TypeError, AttributeError) as error:
-        raise CGPOError(f"{path} is not as `fit` wrote it ({first_line(error)}). Move it away.") from None

@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+lazy import pyarrow as pa
 lazy from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cgpo_lightning.errors import CGPOError, require
@@ -51,6 +52,13 @@ def _default_output(path: Path) -> Path:
     return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).with_suffix(".html")
 
 
+def _without_replays(batch: pa.RecordBatch, stats: PairStatistics) -> pa.RecordBatch:
+    """The search trains on a response again in later rounds."""
+    kept = batch.filter([problem not in stats.tree_problems for problem in batch["problem_id"].to_pylist()])
+    numbers = pa.array(range(stats.pairs + 1, stats.pairs + len(kept) + 1), pa.int64())
+    return kept.set_column(kept.schema.get_field_index("pair"), "pair", numbers)
+
+
 def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
     run = read_run(Run(source)) if source.is_dir() else RunContents()
     files = Run(source).all_pairs() if source.is_dir() else [pairs]
@@ -61,11 +69,15 @@ def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
         summary["dropped"] = dict(Counter(summary["dropped"]) + Counter(later["dropped"]))
     stats, sample = PairStatistics(), Sample()
     filled = [file for file, counts in zip(files, rounds, strict=True) if counts.get("kept") != 0]
+    replays = summary.get("problems")
     for batch in (batch for file in filled for batch in read_batches(file, stats.pairs)):
+        batch = _without_replays(batch, stats) if replays else batch
         stats.add(batch)
         sample.add(batch)
         if errors:
             errors.add(batch)
+    if replays:  # a problem that one round did not solve may have been solved by a later one
+        summary["dropped"] |= {"not solved": summary["problems"] - len(stats.tree_problems)}
     if errors:
         require(stats.built, f"--first_errors needs confidences, and {pairs} has none. Use pairs from `cgpo build`.")
         require(errors.placed, f"{errors.source} marks no response in {pairs}. Check that it was made for these pairs.")

@@ -1,4 +1,4 @@
-"""Statistics of all pairs, gathered in one pass into counters of fixed size."""
+"""Statistics of all pairs, gathered in one pass."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ class PairStatistics:
     def __init__(self) -> None:
         self.pairs = self.built = self.with_ids = self.tokens = self.tokens_under = self.branch_tokens = 0
         self.threshold, self.trees = 0.0, 0
+        self.tree_problems: set[str | int] = set()
         self.whole_responses = False
         self.splits: Counter[str] = Counter()
         self.lengths: dict[str, Counter[int]] = {name.removesuffix("_ids"): Counter() for name in IDS}
@@ -45,7 +46,11 @@ class PairStatistics:
 
     def add(self, batch: pa.RecordBatch) -> None:
         self.pairs += len(batch)
-        self.trees += int(present(batch, ["branch_labels"]).sum())
+        trees = batch.filter(present(batch, ["branch_labels"]))
+        self.trees += len(trees)
+        self.tree_problems.update(
+            row["problem_id"] or row["pair"] for row in trees.select(["problem_id", "pair"]).to_pylist()
+        )
         self.splits.update(batch["split"].drop_null().to_pylist())
         has_ids = present(batch, IDS)
         self.with_ids += int(has_ids.sum())

@@ -11,7 +11,7 @@ SEED = 0
 MAX_PAIRS = 1000
 MAX_BYTES = 8_000_000
 TOKENS_BEFORE_FORK, TOKENS_FROM_FORK = 1500, 500
-MAX_CHARACTERS, MAX_BRANCHES = 8000, 12
+MAX_CHARACTERS, MAX_BRANCHES, MAX_TRIES = 8000, 12, 32
 
 
 class Sample:
@@ -68,6 +68,8 @@ def _card(row: dict[str, Any]) -> dict[str, Any]:
         tree = [[label, clip(text)] for label, text in zip(labels, texts, strict=False) if text is not None]
         card |= {"tree": tree[:MAX_BRANCHES], "branches": len(labels)}
         prompt = row["question"] or prompt
+    if len(tried := row["tried"] or ()) > 1:
+        card["tried"] = [clip(text) for text in tried[:MAX_TRIES]]
     return card | {"question": clip(prompt)}
 
 

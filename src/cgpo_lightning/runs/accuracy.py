@@ -1,26 +1,28 @@
-"""Accuracy on the validation problems, measured with the weights that are being trained."""
+"""A run's accuracy on held-out problems: measuring it, and keeping its stored verdicts comparable."""
 
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.evaluation.answering import Answering, Question
-from cgpo_lightning.evaluation.results import brevity_warning, grading_columns, read_outcomes, read_results
-from cgpo_lightning.evaluation.statistics import Outcome, Outcomes, accuracy, best_by_cross_validation, difference
+from cgpo_lightning.evaluation.results import grading_columns, read_outcomes, read_results
+from cgpo_lightning.evaluation.statistics import Outcomes, accuracy, difference
+from cgpo_lightning.evaluation.verdict import Outcome, judge
 from cgpo_lightning.grading import Grader, grader_name
 from cgpo_lightning.log import log
+from cgpo_lightning.problems.columns import RESPONSE_COLUMNS, VERDICT_COLUMNS, set_aside
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.progress import Progress
 from cgpo_lightning.run import Run
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.stopping import signals, stop_if_signalled
 from cgpo_lightning.storage.atomic import atomic, write_json
-from cgpo_lightning.storage.tables import read_rows, write_jsonl
+from cgpo_lightning.storage.tables import read_rows, without_columns, write_jsonl
 from cgpo_lightning.training.ranks import Ranks
 
 
@@ -48,18 +50,14 @@ def measure(
     stop_if_signalled()
     if ranks.any(len(found) < len(share)):
         return {}
-    answers = [found[index] for index in range(len(share))]
-    golds = [problem.gold for problem in share]
-    with Grader() as grader:
-        graded = grading_columns(golds, grader.grade([answer["response"] for answer in answers], golds))
-    tokens = sum(ranks.gather(responder.usage["tokens"]))
-    shares = ranks.gather([answer | columns for answer, columns in zip(answers, graded, strict=True)])
+    graded = _graded([found[index] for index in range(len(share))], share)
+    tokens, shares = sum(ranks.gather(responder.usage["tokens"])), ranks.gather(graded)
     outcomes: dict[str, list[bool]] = {}
     rows, settings = [], answering.settings(responder)
     for index, problem in enumerate(problems):
         answer = shares[index % ranks.size][index // ranks.size]
         outcomes.setdefault(problem.id, []).append(answer["correct"])
-        rows.append({"question": problem.question, "answer": problem.answer} | settings | answer)
+        rows.append(_about(problem) | settings | answer)
     if output and ranks.rank == 0:
         write_jsonl(output, rows)
     score, cut_off = accuracy(outcomes), sum(bool(row["cut_off"]) for row in rows)
@@ -68,21 +66,41 @@ def measure(
     return {"val/accuracy": score.value, "val/response_tokens": tokens / len(problems)}
 
 
-def require_same_problems(run: Run, problems: Sequence[Problem], *, regrade: bool = True) -> None:
-    """All of a run's accuracies must rest on the same answers. An earlier grader's verdicts are made again."""
-    paths = [path for path in (run.results("before"), *run.step_results().values()) if path.exists()]
-    for path in paths if problems else ():
-        rows = [row.original for row in read_rows(path)]
+def _about(problem: Problem) -> dict[str, Any]:
+    """With the row's short cells, which `compare --by` can group by."""
+    short = {name: cell for name, cell in problem.row.items() if isinstance(cell, str | int) and len(str(cell)) <= 100}
+    own = set_aside(without_columns(short, "question", "answer"), RESPONSE_COLUMNS + VERDICT_COLUMNS)
+    return {"question": problem.question, "answer": problem.answer} | own
+
+
+def _graded(rows: Sequence[dict[str, Any]], problems: Sequence[Problem]) -> list[dict[str, Any]]:
+    """No verdict comes from the cache, since a checker may rest on more than this package can see."""
+    golds = [problem.gold for problem in problems]
+    with Grader(cached=False) as grader:
+        verdicts = grader.submit([row["response"] for row in rows], golds).in_full()
+    graded = zip(rows, grading_columns(golds, verdicts), strict=True)
+    return [without_columns(row, *VERDICT_COLUMNS) | columns for row, columns in graded]
+
+
+def _stored(run: Run, problems: Sequence[Problem]) -> dict[Path, list[dict[str, Any]]]:
+    paths = [path for path in (run.results("before"), *run.step_results().values()) if problems and path.exists()]
+    return {path: [dict(row.original) for row in read_rows(path)] for path in paths}
+
+
+def require_same_problems(run: Run, problems: Sequence[Problem]) -> None:
+    for path, rows in _stored(run, problems).items():
         require(
             [(row["question"], row["answer"]) for row in rows] == [(p.question, p.answer) for p in problems],
             f"The content of data.validation_problems changed since {path} was written. Restore it, or start anew.",
         )
-        if regrade and rows[0].get("grader") != grader_name(problems[0].gold):
-            golds = [problem.gold for problem in problems]
-            with Grader() as grader:
-                graded = grading_columns(golds, grader.grade([row["response"] for row in rows], golds))
-            anew = zip(rows, graded, problems, strict=True)
-            write_jsonl(path, ({**row, **columns, "problem_id": problem.id} for row, columns, problem in anew))
+
+
+def regrade(run: Run, problems: Sequence[Problem], *, resumed: bool) -> None:
+    """Both sides of a comparison need one grader. After a stop, what a checker reads may have changed unseen."""
+    for path, rows in _stored(run, problems).items():
+        if (resumed and "row" in problems[0].gold) or rows[0].get("grader") != grader_name(problems[0].gold):
+            anew = zip(_graded(rows, problems), problems, strict=True)
+            write_jsonl(path, (row | {"problem_id": problem.id} for row, problem in anew))
 
 
 def most_accurate_step(run: Run) -> int:
@@ -105,22 +123,28 @@ def _step_scores(run: Run) -> dict[int, float]:
     return {step: accuracy(read_outcomes(path)).value for step, path in run.step_results().items()}
 
 
-def conclude(run: Run, final: Path, step: int, *, chosen_by_accuracy: bool = False) -> dict[str, Any]:
-    """Record the comparison of `final`, the results of `step`, with those before training, and return it."""
+def compared(before: Path, after: Path, problems: Sequence[Problem], rivals: Sequence[Outcomes] = ()) -> Outcome:
+    """With a checker no answers are known, so the model's own commonest responses are tried as constants."""
+    end, constants = read_results(after), []
+    for text, count in end.responses.most_common(5) if "row" in problems[0].gold else ():
+        if count >= max(2, len(problems) / 10):
+            graded = zip(problems, _graded([{"response": text}] * len(problems), problems), strict=True)
+            constants.append({problem.id: [row["correct"]] for problem, row in graded})
+    return judge(read_results(before), end, rivals=rivals, constants=constants)
+
+
+def conclude(run: Run, problems: Sequence[Problem], final: Path, step: int, *, picked: bool = False) -> Outcome:
+    """Compare `final`, the results of `step`, with those before training. `picked` says that accuracy chose it."""
+    regrade(run, problems, resumed=False)
     if final != run.results("after"):
         with atomic(run.results("after")) as draft:
             shutil.copyfile(final, draft)
-    start, end = read_results(run.results("before")), read_results(final)
-    before, notes = start.outcomes, [brevity_warning(start, end)]
-    after: Outcomes = end.outcomes
-    own, rivals = accuracy(after).value, run.step_results() if chosen_by_accuracy else {}
-    if len(rivals) > 1:
-        after = best_by_cross_validation([after if n == step else read_outcomes(path) for n, path in rivals.items()])
-        notes.append(f"The model is that of step {step}, the best of the {len(rivals)} that were measured.")
-        if accuracy(after).value != own:
-            notes.append(f"It scored {own:.1%}. The figure above is corrected for the luck in that choice.")
-    result = Outcome(accuracy(before), accuracy(after), difference(before, after), " ".join(filter(None, notes)))
-    outcome = asdict(result) | {"significantly_worse": result.difference.significantly_worse, "text": str(result)}
-    outcome |= {"step": step, "beats_start": own > result.before.value}
-    write_json(run.outcome, outcome)
-    return outcome
+    rivals = [read_outcomes(final if n == step else path) for n, path in run.step_results().items() if picked]
+    outcome = compared(run.results("before"), final, problems, rivals)
+    choice = f"The model is that of step {step}, the best of the {len(rivals)} that were measured." * (len(rivals) > 1)
+    return replace(outcome, note=f"{choice} {outcome.note}".strip())
+
+
+def write_outcome(run: Run, outcome: Outcome, step: int) -> dict[str, Any]:
+    write_json(run.outcome, record := outcome.record() | {"step": step})
+    return record

@@ -38,6 +38,8 @@ def _inputs(corpus: Corpus) -> dict[str, Any]:
     inputs = {
         "the chat template or the stop tokens": fingerprint(prompting),
         "the content of data.validation_problems": problems_digest(corpus.validation_problems),
+        "the rows of data.validation_problems": options.checker and digest([p.row for p in corpus.validation_problems]),
+        "the content of data.test_problems": problems_digest(corpus.test_problems),
         "the code of data.fork_rule": fingerprint(options.fork_rule, strict=False),
         "the code of data.checker": checker_identity(options.checker, strict=False),
         "the code or arguments of data.recipe": own_recipe and fingerprint(options.recipe, strict=False),

@@ -61,7 +61,8 @@ def training_options(
     if settings.model.optimizer != "adamw":  # 8-bit state is quantized shard by shard
         options["the shards of 8-bit state"] = trainer.world_size if isinstance(trainer.strategy, CGPOStrategy) else 0
     options["trainer.callbacks"] = sorted(map(_described, filter(_changes_the_result, callbacks_of(trainer))))
-    if settings.data.validation_problems or options["trainer.callbacks"]:  # these decide which steps can be the best
+    validates = settings.data.validation_problems or settings.data.hold_out
+    if validates or options["trainer.callbacks"]:  # these decide which steps can be the best
         options["trainer.limit_val_batches"] = trainer.limit_val_batches
         options["trainer.val_check_interval"] = str(trainer.val_check_interval)
         if not (several_rounds and isinstance(trainer.val_check_interval, int)):
@@ -100,6 +101,7 @@ def run_record(state: RunState, step: int, trainer: Trainer) -> dict[str, Any]:
         "options": state.options | {"the pairs": state.store.digest},
         "left_to_default": sorted(settings.chosen),
         "method": settings.recipe.describe(settings.data),
+        "problems": state.problems,
         "policy": source.name,
         "revision": source.revision,
         "dtype": str(state.model.placement.dtype).removeprefix("torch."),

@@ -1,12 +1,15 @@
 """Where a run stands: its folder, its present round and that round's pairs. With several ranks, all call alike."""
 
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import BaseFileLock, FileLock, Timeout
 
 from cgpo_lightning.errors import CGPOError, first_line, require
@@ -14,6 +17,8 @@ from cgpo_lightning.log import log
 from cgpo_lightning.models.source import Placement
 from cgpo_lightning.pairs.files import Summary, read_summary, require_pairs
 from cgpo_lightning.pairs.store import PairStore
+from cgpo_lightning.problems.held_out import HeldOut
+from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.run import Round, Run, new_run_name
 from cgpo_lightning.runs.accuracy import did_harm
@@ -63,6 +68,23 @@ class RunState:
     @property
     def model(self) -> TrainableModel:
         return self.learner.model
+
+    @property
+    def held_out(self) -> HeldOut:
+        return self.corpus.held_out(self.settings.data.hold_out)
+
+    @cached_property
+    def problems(self) -> int | None:
+        """How many there are to train on. A run that has its pairs goes on where their source is out of reach."""
+        with suppress(CGPOError):
+            return len({problem.id for problem in self.corpus.problems} - self.held_out.ids)
+        return None
+
+    def trained_problems(self) -> Iterator[Problem]:
+        """Those of all the rounds so far, once each."""
+        tables = (pq.read_table(path, columns=["problem_id", "question"]) for path in self.run.all_pairs())
+        questions = {key: text for table in tables for key, text in zip(*table.to_pydict().values(), strict=True)}
+        return (Problem(question or "") for question in questions.values())
 
     @property
     def rounds(self) -> int:

@@ -96,6 +96,21 @@ function tree(pair) {
   return html("div", { class: `branches${boxes.length === 1 ? " one" : ""}` }, ...boxes, ...(more ? [note(`${more} more not shown`)] : []));
 }
 
+// Each try hangs under the earlier one that it has most text in common with. That text is dimmed.
+function searchTree(pair) {
+  const common = (one, other) => [...one].findIndex((letter, at) => letter !== other[at]);
+  const root = html("ul", { class: "tries" }), nodes = [];
+  pair.tried.forEach((text, index) => {
+    const shared = pair.tried.slice(0, index).map((earlier) => Math.max(0, common(text, [...earlier])));
+    const most = Math.max(0, ...shared), letters = [...text];
+    const line = html("div", { class: `text ${text === pair.chosen.text ? "chosen" : ""}` }, note(`${index + 1}  `),
+      html("span", { class: "shared" }, (most > 24 ? "…" : "") + letters.slice(Math.max(0, most - 24), most).join("")), letters.slice(most).join(""));
+    nodes.push(html("ul", {}));
+    (most ? nodes[shared.indexOf(most)] : root).append(html("li", {}, line, nodes[index]));
+  });
+  return [html("h3", { class: "searched" }, `How the search got there, in ${pair.tried.length} tries`), root];
+}
+
 function drawWires(root) {
   const wires = root.querySelector(".wires");
   if (!wires) return;
@@ -113,7 +128,7 @@ function drawPair(root, pair) {
   const labels = [`#${pair.pair}`, pair.split, pair.problem && `problem ${pair.problem}`, pair.tokens && `sample ${pair.sample}`];
   const branches = pair.tree ? tree(pair) : html("div", { class: "branches" }, branch(pair, "chosen"), branch(pair, "rejected"));
   root.replaceChildren(note(labels.filter(Boolean).join(" · ")), html("div", { class: "question text" }, pair.question));
-  if (!pair.tokens) return root.append(branches);
+  if (!pair.tokens) return root.append(branches, ...(pair.tried ? searchTree(pair) : []));
 
   const sampled = response(pair);
   root.append(

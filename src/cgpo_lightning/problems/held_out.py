@@ -1,0 +1,102 @@
+"""The problems that a run is measured on, and finding them again in its training data."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from cgpo_lightning.problems.problem import Problem
+
+_BOUNDARY = re.compile(r"(?<=[.?!:])\s|[\n。？！]|<\|[^<>]{1,40}\|>|</?[a-z_]{1,20}>|\[/?INST\]")
+_LEAST_CHARACTERS = 10  # of a question that is looked for inside longer prompts
+_TWIN_SHARE = 0.7
+_COMMON = 10  # a phrase that more held-out problems than this have is boilerplate
+
+
+def sentences(problem: Problem) -> tuple[str, ...]:
+    """The conversation without its system message, letter case, spacing and closing punctuation."""
+    turns = [message["content"] for message in problem.earlier_messages or () if message["role"] != "system"]
+    parts = (part for text in (*turns, problem.question) for part in _BOUNDARY.split(text))
+    return tuple(filter(None, (re.sub(r"(?:[.?:,;…]|(?<!\d)!)+$", "", _squeezed(part)) for part in parts)))
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+def _system(problem: Problem) -> str:
+    return "".join(_squeezed(m["content"]) for m in problem.earlier_messages or () if m["role"] == "system")
+
+
+def _values(problem: Problem) -> list[str]:
+    return [_squeezed(value).rstrip(".?") for value in problem.fields.values()]
+
+
+def _phrases(problem: Problem) -> set[tuple[str, ...]]:
+    """Every three words in a row, with all numbers alike."""
+    words = re.findall(r"\w+", re.sub(r"\d+(?:[.,]\d+)*", "0", " ".join([problem.question, *_values(problem)]).lower()))
+    return set(zip(words, words[1:], words[2:], strict=False))
+
+
+@dataclass(eq=False)
+class HeldOut:
+    validation: Sequence[Problem] = ()
+    test: Sequence[Problem] = ()
+
+    @cached_property
+    def ids(self) -> set[str]:
+        return {problem.id for problem in (*self.validation, *self.test)}
+
+    @cached_property
+    def _by_rarest_sentence(self) -> dict[str, dict[tuple[str, ...], list[Problem]]]:
+        copies = defaultdict(list)
+        for problem in (*self.validation, *self.test):
+            copies[sentences(problem)].append(problem)
+        counts = Counter(sentence for text in copies for sentence in text)
+        index: dict[str, dict[tuple[str, ...], list[Problem]]] = defaultdict(dict)
+        for text in filter(None, copies):
+            index[min(text, key=counts.__getitem__)][text] = copies[text]
+        return index
+
+    def __contains__(self, problem: Problem) -> bool:
+        """Whether it is a held-out problem, perhaps under another system message or inside a template."""
+        if not self.ids or problem.id in self.ids:
+            return bool(self.ids)
+        whole = sentences(problem)
+        for place, sentence in enumerate(whole):
+            for text, copies in self._by_rarest_sentence.get(sentence, {}).items():
+                start = place - text.index(sentence)
+                if start >= 0 and whole[start : start + len(text)] == text and _is_one_of(problem, copies, whole, text):
+                    return True
+        return False
+
+
+def _is_one_of(problem: Problem, copies: list[Problem], whole: tuple[str, ...], shared: tuple[str, ...]) -> bool:
+    """What else the prompts hold may be the problem itself. Different answers show that, or a question that repeats."""
+    copies = [
+        copy
+        for copy in copies
+        if not problem.fields or (_values(copy), copy.tools) == (_values(problem), problem.tools)
+    ]
+    systems = set(map(_system, copies))
+    if whole == shared and _system(problem) in systems:
+        return True
+    agrees = any(not (problem.answer and copy.answer) or problem.answer == copy.answer for copy in copies)
+    return agrees and len(systems) == 1 and (whole == shared or len("".join(shared)) >= _LEAST_CHARACTERS)
+
+
+def near_twins(held_out: Sequence[Problem], training: Iterable[Problem]) -> list[tuple[Problem, Problem]]:
+    """Each held-out problem that has most of its wording in common with a training problem, and that problem."""
+    holders = defaultdict(list)
+    for index, problem in enumerate(held_out):
+        for phrase in _phrases(problem):
+            holders[phrase].append(index)
+    telling = {phrase: indices for phrase, indices in holders.items() if len(indices) <= _COMMON}
+    sizes = Counter(index for indices in telling.values() for index in indices)
+    twins: dict[int, Problem] = {}
+    for problem in training:
+        for index, shared in Counter(i for phrase in _phrases(problem) for i in telling.get(phrase, ())).items():
+            if shared >= max(4, _TWIN_SHARE * sizes[index]):
+                twins.setdefault(index, problem)
+    return [(held_out[index], twins[index]) for index in sorted(twins)]
