@@ -62,15 +62,16 @@ def make_config(name, layers=None):
 class Meter(TorchDispatchMode):
     """The bytes of the storages that are alive, their peak, and the operators that were called."""
 
-    def __init__(self):
+    def __init__(self, kind=FakeTensor):
         super().__init__()
+        self.kind = kind
         self.sizes, self.bytes, self.peak, self.operators = {}, 0, 0, Counter()
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
         self.operators[str(function)] += not function.is_view and function.namespace == "aten"
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and isinstance(shard := local_shard(tensor), FakeTensor):
+            if isinstance(tensor, torch.Tensor) and isinstance(shard := local_shard(tensor), self.kind):
                 self.note(shard.untyped_storage(), new=True)
         return result
 

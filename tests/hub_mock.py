@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.failing, self.dropping = Path(folder), set(), set()
         self.private, self.uploaded, self.asked = {}, {}, []
+        self.held, self.deleted = [], set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -45,6 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
         name, repository = path.rpartition("/")[2], path.removeprefix("/api/models/")
         if repository in self.server.private:
             self.reply(200, {"id": repository, "private": self.server.private[repository]})
+        elif "/tree/" in path:
+            self.reply(200, [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in self.server.held])
         elif name in self.server.failing:
             self.reply(502)
         elif "/resolve/" in path and (file := self.server.folder / name).is_file():
@@ -68,6 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(200, {"files": files})
         elif "/commit/" in self.path:
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            lines = map(json.loads, body.splitlines())
+            self.server.deleted = {line["value"]["path"] for line in lines if line["key"] == "deletedFile"}
             self.server.uploaded = {file["path"]: base64.b64decode(file["content"]) for file in files}
             self.reply(200, {"commitUrl": f"{url}/me/model/commit/{COMMIT}", "commitOid": COMMIT})
         else:

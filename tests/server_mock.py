@@ -3,6 +3,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
 
 import tiny
 import torch
@@ -16,6 +17,8 @@ class Server(ThreadingHTTPServer):
         self.url, self.kind, self.name = f"http://127.0.0.1:{self.server_port}", kind, folder
         self.model, self.lock, self.key = tiny.plain_model(folder), threading.Lock(), None
         self.bodies, self.busy, self.most_busy = [], set(), 0
+        self.max_length, self.dev_mode, self.orders = 512, True, []
+        self.asleep, self.stale_cache = set(), False
         self.fault = lambda: None
         """Called for each completion. It may return a status to answer with, or "drop"."""
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -23,6 +26,32 @@ class Server(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+    def obey(self, path, body):
+        """The routes that change the server. Sleep drops the weights, and only SGLang clears its cache unasked."""
+        route, _, query = path.partition("?")
+        self.orders.append(route)
+        match self.kind, route:
+            case ("vllm", "/sleep") | ("sglang", "/release_memory_occupation"):
+                self.asleep, self.model = {"weights", "kv_cache"}, None
+            case ("vllm", "/wake_up") | ("sglang", "/resume_memory_occupation"):
+                self.asleep -= set(parse_qs(query).get("tags", self.asleep))
+            case "vllm", "/collective_rpc" if body["method"] == "reload_weights" and "weights" not in self.asleep:
+                self.model, self.stale_cache = tiny.plain_model(body["kwargs"]["weights_path"]), True
+            case "sglang", "/update_weights_from_disk" if "weights" not in self.asleep:
+                self.model, self.name = tiny.plain_model(body["model_path"]), body["model_path"]
+                return 200, {"success": True}
+            case "vllm", "/reset_prefix_cache":
+                self.stale_cache = False
+                return 200, {"success": True}
+            case _:
+                return 404, {}
+        return 200, None
+
+    def refuses(self, body):
+        length = len(body["prompt"]) + body["max_tokens"] + (self.kind == "sglang")
+        too_many_stops = self.kind == "vllm" and len(body.get("stop", ())) > 4
+        return 400 if self.asleep or self.stale_cache or length > self.max_length or too_many_stops else None
 
     @torch.no_grad()
     def complete(self, body):
@@ -49,20 +78,23 @@ class Server(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(200, {"data": [{"id": self.server.name, "owned_by": self.server.kind}]})
+        server = self.server
+        card = {"id": server.name, "owned_by": server.kind, "max_model_len": server.max_length}
+        known = self.path == "/v1/models" or (self.path, server.kind, server.dev_mode) == ("/is_sleeping", "vllm", True)
+        self.answer(200 if known else 404, {"data": [card]})
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        assert self.path == ("/completion" if server.kind == "llamacpp" else "/v1/completions")
+        if self.path != ("/completion" if server.kind == "llamacpp" else "/v1/completions"):
+            return self.answer(*server.obey(self.path, body))
         server.busy.add(self)
         with server.lock:
             server.most_busy = max(server.most_busy, len(server.busy))
             server.bodies.append(body)
-            fault = server.fault()
+            fault = server.fault() or server.refuses(body)
             reply = {"error": "It is out of order."} if fault else server.complete(body)
         server.busy.remove(self)
-        if fault != "drop":
-            self.answer(fault or 200, reply)
+        return None if fault == "drop" else self.answer(fault or 200, reply)
 
     def answer(self, status, reply):
         allowed = self.headers["Authorization"] == (self.server.key and f"Bearer {self.server.key}")

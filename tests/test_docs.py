@@ -48,7 +48,7 @@ def test_a_pages_examples_run(page, llama, monkeypatch):
     )
     # A random model is never right, which would leave rollouts with nothing to prefer.
     tiny.replace_grader(monkeypatch, lambda texts: [zlib.crc32(text.encode()) % 2 == 0 for text in texts])
-    monkeypatch.setattr("cgpo_lightning.recipes.interface._MOST_ROUNDS", 2)  # more would only take longer
+    monkeypatch.setattr("cgpo_lightning.settings._rounds", lambda data, _: min(data.rounds, 2))  # more take longer
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for language, code in blocks(page):
         importlib.invalidate_caches()

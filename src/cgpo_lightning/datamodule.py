@@ -21,7 +21,7 @@ from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.run import Run
 from cgpo_lightning.runs.loop import is_trial, limit_epochs
-from cgpo_lightning.runs.rounds import workers_of, write_rows
+from cgpo_lightning.runs.rounds import served, workers_of, write_rows
 from cgpo_lightning.runs.state import RunState, new_run
 from cgpo_lightning.settings import Settings, resolve
 from cgpo_lightning.storage.atomic import check_output, remove
@@ -104,7 +104,8 @@ class CGPODataModule(LightningDataModule):
         placement = Placement(ranks.device, dtype or fastest_dtype(ranks.device), options.spread)
         tools = Tools(self.corpus, options, self.corpus.responder(placement, building=True), workers_of(ranks))
         try:
-            write_rows(tools, output, ranks, allow_empty=False)
+            with served(self.corpus, options, ranks):
+                write_rows(tools, output, ranks, allow_empty=False)
         finally:
             if samples_output and ranks.rank == 0 and tools.responses:
                 write_jsonl(Path(samples_output).expanduser(), tools.sample_rows())

@@ -70,7 +70,9 @@ def test_an_export_is_pushed_privately_unless_told_otherwise(hub, llama):
     export = ["export", f"--checkpoint={module.trainer.datamodule.run.checkpoint(1)}"]
     hub.private["me/public"] = False
     assert "exists and is public" in hub.cgpo(*export, "--output=a", "--push_to_hub=me/public") and not hub.uploaded
-    assert "Pushed to" in hub.cgpo(*export, "--output=b", "--push_to_hub=me/model")
+    earlier = {"model-00001-of-00002.safetensors", "model.safetensors.index.json"}
+    hub.held = [*earlier, "notes.txt", "model_v1/model.safetensors"]
+    assert "Pushed to" in hub.cgpo(*export, "--output=b", "--push_to_hub=me/model") and hub.deleted == earlier
     assert hub.private["me/model"] and hub.uploaded == {file.name: file.read_bytes() for file in Path("b").iterdir()}
     assert "Pushed to" in hub.cgpo(*export, "--output=c", "--push_to_hub=me/open", "--private=false")
     assert hub.private["me/open"] is False

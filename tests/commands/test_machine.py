@@ -87,7 +87,7 @@ def test_a_foreign_or_broken_flash_attn_leaves_pytorchs_kernel(monkeypatch, tmp_
     monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
     del sys.modules["flash_attn"]
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    assert attention.usable_kernels(CUDA, torch.bfloat16) == [attention.TORCH_FLASH]
+    assert attention.usable_kernels(CUDA, torch.bfloat16) == [attention.TORCH_FLASH, attention.BLOCKED]
 
 
 def test_a_flash_attn_that_fails_when_it_is_called_leaves_pytorchs_kernel(llama, monkeypatch):

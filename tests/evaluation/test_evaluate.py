@@ -101,7 +101,7 @@ def test_named_benchmarks_read_their_real_layouts(monkeypatch):
         "private_test_cases": "[]",
         "metadata": "{}",
     }
-    monkeypatch.setattr("cgpo_lightning.storage.tables.load_dataset", load_dataset)
+    monkeypatch.setattr("datasets.load_dataset", load_dataset)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, repo_type: tiny.write_jsonl(name, [code]))
     counts = {
         "GSM8K": 1,
@@ -136,8 +136,8 @@ def test_a_run_that_collapses_says_so_in_its_last_lines_and_its_card(models, cap
     main(["fit", f"--model.policy={folder}", *options, "--model.learning_rate=0.1", "--data.max_new_tokens=4"])
     [run] = Path("runs").iterdir()
     assert tiny.metric(run, "val/accuracy")[0] == 1
-    assert "significantly WORSE" in capsys.readouterr().out.splitlines()[-1]
-    assert "significantly WORSE" in (run / "model/README.md").read_text()
+    assert "Do not use this model" in capsys.readouterr().out.splitlines()[-1]
+    assert "Do not use this model" in (run / "model/README.md").read_text()
     final = evaluate(str(run / "model"), held_out, max_new_tokens=4, precision=None)
     assert [row["response"] for row in final] == [
         row["response"] for row in tiny.read_jsonl(run / "accuracy/after.jsonl")

@@ -48,7 +48,9 @@ def test_spreadsheet_with_named_columns_and_an_old_verdict(tmp_path):
     source = tmp_path / "in.csv"
     source.write_bytes("\ufeffGold;Output;Correct\r\n1,000;The answer is 1000;FALSE\r\n".encode())
     grade(str(source), str(tmp_path / "out.jsonl"), response_column="Output", answer_column="Gold")
-    assert load(tmp_path / "out.jsonl") == [{"Gold": "1,000", "Output": "The answer is 1000", "correct": True}]
+    assert load(tmp_path / "out.jsonl") == [
+        {"Gold": "1,000", "Output": "The answer is 1000", "input_Correct": "FALSE", "correct": True}
+    ]
 
 
 @pytest.mark.parametrize(

@@ -241,7 +241,7 @@ def test_a_users_columns_outlive_evaluate_grade_and_samples(llama, monkeypatch):
 def test_any_columns_come_back_as_they_were(names):
     own = {"input_" * count + name: f"cell {count} {name}" for count, name in names}
     answered = before_a_response(own) | {"problem_id": "1", "response": "", "settings": {}}
-    graded = set_aside(without_verdict(answered), VERDICT_COLUMNS) | {"gold_id": "2"}
+    graded = set_aside(without_verdict(answered), VERDICT_COLUMNS) | {"gold_id": "2", "grader": "", "correct": True}
     assert as_given(Row(graded, "")).original == own
 
 

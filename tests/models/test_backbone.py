@@ -67,8 +67,7 @@ def test_the_comparison_notices_a_missing_window_or_soft_cap(models, kind, remov
     [
         ("lfm2", {}, "it has conv layers"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "its RoPE depends"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}, "mask, bias or sinks"),
-        ("granite", {"logits_scaling": 4.0}, "a probe differs"),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}, "its attention has sinks"),
         ("llama", {"sliding_window": 400}, "a probe differs"),  # in the config, but Llama does not apply it
     ],
 )
@@ -79,6 +78,19 @@ def test_a_model_that_the_tree_would_get_wrong_takes_the_plain_path(models, caps
     torch.testing.assert_close(
         logprobs(fast, pairs), tiny.plain_logprobs(tiny.plain_model(folder), pairs), atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize(("kind", "options"), [("llama", {"head_dim": 320}), ("gemma2", {})])
+def test_what_a_flash_kernel_cannot_take_stays_on_the_tree(models, monkeypatch, kind, options):
+    monkeypatch.setattr(backbone, "usable_kernels", lambda *_: [TORCH_FLASH, BLOCKED])
+    assert tiny.fast_model(models(kind, **options)).kernel == BLOCKED
+
+
+def test_the_private_flash_operator_takes_what_it_is_given():
+    schema = torch.ops.aten._flash_attention_forward.default._schema
+    positional = "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask"
+    assert [one.name for one in schema.arguments if not one.kwarg_only] == positional.split()
+    assert {"scale", "window_size_left", "window_size_right", "seqused_k"} <= {one.name for one in schema.arguments}
 
 
 def test_one_ranks_doubt_puts_all_on_the_plain_path(llama):

@@ -178,7 +178,7 @@ def test_over_long_and_held_out_problems_are_left_out_and_counted(llama):
     problems = [*tiny.make_problems(5), {"question": "x " * 600}]
     held_out = tiny.write_jsonl("held.jsonl", problems[3:5])
     summary, pairs, _ = build(llama, problems, reward=LogitsReward(), validation_problems=held_out)
-    assert summary.dropped == {"over-long": 1, "also in the validation problems": 2}
+    assert summary.dropped == {"over-long": 1, "held out for validation or testing": 2}
     assert [pair["question"] for pair in pairs] == [problem["question"] for problem in problems[:3]]
 
 

@@ -72,7 +72,7 @@ def test_solutions_come_first_finds_are_used_again_and_the_budget_holds(llama, c
     run, rounds = fit(llama, problems=problems, validation_problems=solved[4:], budget=900, recipe=Search(forks))
     summaries = list(map(read_summary, run.all_pairs()))
     assert sorted(row["chosen"] for row in rounds[0]) == [f"It is {n}" for n in range(4)]
-    assert summaries[0].dropped == {"also in the validation problems": 1, "solutions that are graded wrong": 1}
+    assert summaries[0].dropped == {"held out for validation or testing": 1, "solutions that are graded wrong": 1}
     tokens = [summary.generated_tokens for summary in summaries]
     assert tokens[0] == tokens[-1] == 0 and 850 < sum(tokens) <= 900 and len(rounds) == 8
     uses = Counter(row["question"] for rows in rounds for row in rows)

@@ -197,9 +197,9 @@ def test_rounds_on_two_ranks_survive_a_kill_and_equal_one_process(llama):
     main(command("one"))
     two = ["-m", "cgpo_lightning", *command("two", "--trainer.devices=2", "--data.cache_dir=own")]
     output = tiny.finish(
-        tiny.start(*two, "--trainer.strategy=ddp", env={"INTERRUPT": "SIGTERM 3 step 0"}), code=128 + signal.SIGTERM
+        tiny.start(*two, "--trainer.strategy=ddp", env={"INTERRUPT": "SIGTERM 4 step 0"}), code=128 + signal.SIGTERM
     )
-    assert "Stopped at step 3" in output
+    assert "Stopped at step 4" in output
     tiny.finish(tiny.start(*two, "--trainer.strategy=fsdp"))
     [one], [two] = (list(Path(root).glob("*/model")) for root in ("one", "two"))
     assert tiny.relative_error(*map(tiny.saved_weights, (two, one, llama))) < 1e-2

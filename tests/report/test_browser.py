@@ -168,7 +168,7 @@ def test_a_real_run_of_many_steps_shows_true_values_its_rounds_its_trees_and_wha
 
 def test_a_search_shows_each_try_under_the_one_that_it_forks(show, save):
     tried = ["2 + 3 = 6", "2 * 3 = 6", "2 + 3 = 5"]
-    row = {"prefix_ids": [1], "branch_ids": [[2]], "branch_labels": [True], "chosen": tried[2], "tried": tried}
+    row = {"prompt": "2 + 3?", "chosen": tried[2], "rejected": tried[0], "tried": tried}
     page = show(save([row]))
     assert page.locator(".tries > li > ul > li .shared").all_text_contents() == ["2 ", "2 + 3 = "]
     assert page.text_content(".tries .chosen").endswith(tried[2])

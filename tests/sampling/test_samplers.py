@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 from cgpo_lightning import CGPOError
 from cgpo_lightning.models.attention import FLASH_ATTN, TORCH_FLASH
 from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.sampling import bag_cache, decode, stepper
+from cgpo_lightning.sampling import bag_cache, decode, flash_cache, stepper
 from cgpo_lightning.sampling.draw import draw, top_tokens
 from cgpo_lightning.sampling.generate import GenerateLoop
 from cgpo_lightning.sampling.interface import Decoding, Request
@@ -89,6 +89,26 @@ def test_any_page_size_with_or_without_pauses_gives_the_plain_paths_tokens(
     assert any(paused) == (page_size < 16)
     assert sampler.table.available == sampler.table.capacity
     assert not flash or all(size % 8 == 0 for shape in sampler.stepper.graphs.shapes for size in shape)
+
+
+@pytest.mark.parametrize("fails", ["Capturing", "Compiling"])
+def test_a_failed_capture_or_compilation_and_too_many_pieces_change_no_token(llama, monkeypatch, capsys, fails):
+    def fail(*_, **__):
+        raise RuntimeError("no luck")
+
+    expected = decode.DecodeLoop(tiny.fast_model(llama)).sample(requests := make_requests(4), DECODING)
+    flash_stand_in.install(monkeypatch, TORCH_FLASH)
+    monkeypatch.setattr(flash_cache, "MOST_PIECES", 3)
+    monkeypatch.setattr(stepper, "Graphs", NoGraphs)
+    monkeypatch.setattr(stepper, "missing_compiler", lambda _: None)
+    monkeypatch.setattr(stepper.Stepper, "steps_before_compiling", 3)
+    monkeypatch.setattr(
+        *((NoGraphs, "call", fail) if fails == "Capturing" else (torch, "compile", lambda *_, **__: fail))
+    )
+    sampler = decode.DecodeLoop(tiny.fast_model(llama), graphs=True, steps_per_check=3, page_size=8)
+    assert_same(sampler.sample(requests, DECODING), expected)
+    assert "".join(capsys.readouterr()).count(f"{fails} the decode step failed (no luck") == 1
+    assert bool(sampler.stepper.graphs) == (fails == "Compiling")
 
 
 def test_continuations_start_from_the_pages_of_their_sample_and_a_limit_reserves_nothing(llama):

@@ -1,13 +1,17 @@
 import shutil
 import zlib
+from functools import partial
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import tiny
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from server_mock import Server
 
-from cgpo_lightning import CGPODataModule, CGPOError
+import cgpo_lightning
+from cgpo_lightning import CGPODataModule, CGPOError, CGPOModule
 from cgpo_lightning.cli import main
 from cgpo_lightning.evaluation.evaluate import Evaluation
 from cgpo_lightning.models.source import ModelSource
@@ -62,7 +66,7 @@ def test_a_build_with_rollouts_outlasts_hiccups_and_goes_on_from_its_last_shard_
     with Server(llama) as mock, pytest.MonkeyPatch.context() as patch:
         patch.setattr("cgpo_lightning.grading.grader.marks_an_answer", lambda _: True)
         expected, whole = build("first")
-        mock.bodies, mock.fault = [], lambda: "drop" if len(mock.bodies) > 7 else None
+        mock.bodies, mock.fault = [], lambda: "drop" if len(mock.bodies) > 11 else None
         with pytest.raises(CGPOError, match=r"does not answer.*Finished shards are kept"):
             build("second")
         mock.bodies, mock.fault = [], lambda: {6: 503, 13: "drop", 20: 429}.get(len(mock.bodies))
@@ -89,7 +93,8 @@ def test_other_weights_are_refused_also_if_they_come_with_a_restart(llama, model
 
 def test_a_later_round_is_refused_until_the_server_holds_its_weights(llama, capsys):
     with Server(llama) as mock:
-        options = [f"--model.policy={llama}", "--data.problems=arithmetic:24", "--data.max_new_tokens=20"]
+        mock.dev_mode = False
+        options = [f"--model.policy={llama}", "--data.problems=arithmetic:8", "--data.max_new_tokens=12"]
         options += ["--model.learning_rate=2e-5", "--trainer.precision=32-true", f"--data.server={mock.url}"]
         with pytest.raises(SystemExit):
             main(command := ["fit", *options, "--data.rounds=2", "--ckpt_path=last"])
@@ -100,6 +105,44 @@ def test_a_later_round_is_refused_until_the_server_holds_its_weights(llama, caps
         main(command)
     assert "Round 2 of 2" in capsys.readouterr().out
     assert mock.url not in "".join(path.read_text() for path in weights.parent.glob("model/[cR]*[nd]"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sleeps", "lora"), [("vllm", 0, 2), ("vllm", 1, 0), ("sglang", 0, 0), ("sglang", 1, 2)]
+)
+def test_a_server_follows_the_rounds_by_itself(llama, kind, sleeps, lora):
+    def fit(**data):
+        data |= {"problems": tiny.make_problems(6), "max_new_tokens": 12, "rounds": 3}
+        module, awake = CGPOModule(llama, learning_rate=3e-3, lora_rank=lora), set()
+        watch = LambdaCallback(on_train_batch_start=lambda *_: awake.add(not mock.asleep))
+        run = cgpo_lightning.fit(module, CGPODataModule(llama, **data), tiny.make_trainer(callbacks=[watch])).run
+        return [pq.read_table(path)["tried"].to_pylist() for path in run.all_pairs()], awake
+
+    with Server(llama, kind) as mock:
+        searched, awake = fit(server=mock.url, server_sleeps=bool(sleeps))
+    assert searched == fit()[0] and any(searched[1] + searched[2]) and awake == {not sleeps}
+    assert sleeps or tiny.relative_error(mock.model.state_dict(), tiny.plain_model(llama).state_dict()) == 0
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_a_servers_limits_are_kept(llama, kind):
+    with Server(llama, kind) as mock:
+        mock.max_length = 90
+        evaluate(llama, mock.url, benchmark="arithmetic:4", max_new_tokens=400, stop=[f"stop {n}" for n in range(6)])
+    assert max(len(body["prompt"]) + body["max_tokens"] for body in mock.bodies) == 90 - (kind == "sglang")
+
+
+def test_responses_of_a_model_that_was_swapped_in_are_not_stored(llama, models):
+    def swap():
+        mock.model = other if any("logprobs" not in body for body in mock.bodies) else mock.model
+
+    other = tiny.plain_model(models(seed=1))
+    data = partial(CGPODataModule, llama, problems=tiny.make_problems(2), max_new_tokens=4)
+    for job in (lambda: evaluate(llama, mock.url), lambda: data(server=mock.url).build("pairs.jsonl")):
+        with Server(llama) as mock, pytest.raises(CGPOError, match=r"changed its weights|does not hold the policy"):
+            mock.fault = swap
+            job()
+    assert not list(Path("cache").glob("*/*/*.parquet"))
 
 
 def test_evaluate_needs_no_weights_and_never_reuses_the_responses_of_other_weights(llama, models, monkeypatch):

@@ -88,6 +88,12 @@ def check_setup(trainer: Trainer, module: CGPOModule, data: CGPODataModule, sett
         not settings.data.test_problems or data.delivers or trainer.state.fn != "fit",
         "data.test_problems is measured on the export. Call cgpo_lightning.fit, which writes one.",
     )
+    stored = module.source.stored_quantization
+    remedy = f"Set model.quantization={stored} and model.lora_rank, or name" if stored in ("4bit", "8bit") else "Name"
+    require(
+        stored in (None, options.quantization),
+        f"{module.source.name} is stored in {stored}. {remedy} the model that it was quantized from.",
+    )
     require(not (sharded and options.quantization), "model.quantization cannot be sharded: use trainer.strategy=ddp.")
     require(
         not options.stochastic or compute_dtype(trainer.precision) == torch.bfloat16,

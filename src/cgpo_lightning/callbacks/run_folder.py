@@ -12,6 +12,7 @@ from cgpo_lightning.callbacks.checks import check_memory, check_scheduler, check
 from cgpo_lightning.callbacks.terminal import announce
 from cgpo_lightning.datamodule import data_of, state_of
 from cgpo_lightning.errors import require
+from cgpo_lightning.export.weights import require_exportable
 from cgpo_lightning.log import log
 from cgpo_lightning.models.source import Placement
 from cgpo_lightning.progress import set_outline
@@ -19,6 +20,7 @@ from cgpo_lightning.run import Round
 from cgpo_lightning.runs.accuracy import regrade, require_same_problems
 from cgpo_lightning.runs.loop import limit_epochs
 from cgpo_lightning.runs.record import run_record, training_options
+from cgpo_lightning.runs.rounds import free_the_gpu
 from cgpo_lightning.sharing import shareable
 from cgpo_lightning.storage.atomic import remove
 from cgpo_lightning.training.strategy import compute_dtype
@@ -72,6 +74,7 @@ class RunFolder(Callback):
             "This module has been trained, but a new data module samples from the untrained weights. To sample from "
             "the trained ones, call module.export(FOLDER) and make a new module and data module on FOLDER.",
         )
+        free_the_gpu(state.settings.data, state.ranks)
         if not loaded:  # else the weights have taken what was free
             check_memory(trainer, state, builds=samples)
         if data.resumed:
@@ -85,6 +88,8 @@ class RunFolder(Callback):
         module, data, state = self.module, data_of(trainer), state_of(trainer)
         model = state.model
         check_scheduler(trainer, state)
+        if data.delivers:
+            require_exportable(model)
         if state.ranks.first(not trainer.ckpt_path and not trainer.global_step and state.run.has_steps()):
             earlier = str(state.run.checkpoints)
             state.start_anew(trainer.default_root_dir)  # or it would overwrite the earlier metrics and checkpoints

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 lazy import pyarrow as pa
 lazy import torch
@@ -103,9 +103,14 @@ class Evaluation(Task):
         key = responder.identity(cache), ids_digest(q.prompt_ids for q in questions), names, asdict(self._answering)
         size = min(self.shard_size, -(-len(questions) // world_size))  # so that a small set uses every device
         stage = Stage(entry(cache, "responses", key, size), len(questions), size)
+
+        def tabulate(rows: list[dict[str, Any]]) -> pa.Table:
+            responder.confirm()
+            return pa.Table.from_pylist(rows)
+
         stage.stream(
             lambda spans: self._answering(responder, ((i, questions[i]) for span in spans for i in span)),
-            pa.Table.from_pylist,
+            tabulate,
             Workers(rank, world_size),
         )
         responder.release()

@@ -25,6 +25,15 @@ lazy from cgpo_lightning.sampling.responder import Responder
 lazy from cgpo_lightning.training.model import TrainableModel
 lazy from cgpo_lightning.training.sharding import full_tensor
 
+_WEIGHT_FILES = [
+    *(
+        f"{stem}{part}.{end}"
+        for stem, end in (("model", "safetensors"), ("pytorch_model", "bin"))
+        for part in ("", "-*-of-*")
+    ),
+    *("model.safetensors.index.json", "pytorch_model.bin.index.json", "adapter/adapter_*"),
+]
+"""A push removes those that it does not replace, since a server would load an earlier index's shards."""
 _LOCAL_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "vocab_file", "special_tokens_map_file")
 
 
@@ -68,7 +77,12 @@ def push(folder: Path, repository: str, *, private: bool) -> str:
             not private or api.model_info(url.repo_id).private,
             f"{repository} exists and is public. Name another, or add --private=false. The export is in {folder}.",
         )
-        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload the trained model")
+        api.upload_folder(
+            repo_id=url.repo_id,
+            folder_path=folder,
+            commit_message="Upload the trained model",
+            delete_patterns=_WEIGHT_FILES,
+        )
     except CGPOError:
         raise
     except (OSError, ValueError, HTTPError) as error:
@@ -133,7 +147,7 @@ def write_model(
 
 
 def _write_companions(folder: Path, responder: Responder) -> None:
-    """The source's files as they are, but for the dtype, the stop tokens and the chat template.
+    """The source's files as they are, but for the precision, the stop tokens and the chat template.
 
     Saving them anew through transformers would write a layout that its earlier releases misread.
     """
@@ -142,6 +156,7 @@ def _write_companions(folder: Path, responder: Responder) -> None:
         shutil.copyfile(path, folder / path.name)
     dtype = str(responder.placement.dtype).removeprefix("torch.")
     config = source.json("config.json")
+    config.pop("quantization_config", None)  # an export's weights are dense
     for section in (
         config,
         *(value for name, value in config.items() if name.endswith("_config") and isinstance(value, dict)),

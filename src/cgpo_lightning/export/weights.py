@@ -1,6 +1,7 @@
 """An export's weights: the source's own tensors, with the trained ones in their places."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.models.source import ModelSource
 from cgpo_lightning.sharing import HIDDEN
 from cgpo_lightning.storage.cache import derive_seed
-from cgpo_lightning.training.model import add_lora
+from cgpo_lightning.training.model import TrainableModel, add_lora
 
 _CHUNK = 2**22
 
@@ -54,13 +55,47 @@ def write_weights(
 ) -> None:
     """`trained` is in fp32. The model is read afresh, so nothing that was set up for training is carried over."""
     options, model = record["options"], source.load()
+    if source.stored_quantization:
+        model = model.dequantize(torch.float32)
 
     def final(name: str, start: Tensor, value: Tensor) -> Tensor:
-        return rounded(
-            start, value, dtype, derive_seed(options["seed_everything"], name) if rounds_at_random(options) else None
-        )
+        seed = derive_seed(options["seed_everything"], name) if rounds_at_random(options) else None
+        return rounded(start, value, dtype, seed)
 
     adapted = options["model.lora_rank"] and add_lora(model, options["model.lora_rank"], options["model.lora_alpha"])
+    _put_in(model, source, trained, final)
+    if adapted:
+        adapted.peft_config["default"].base_model_name_or_path = HIDDEN if source.local else source.name
+        adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        (folder / "adapter" / "README.md").unlink(missing_ok=True)
+        model = adapted.unload()
+    model = _in_the_sources_class(model, source)
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    model.generation_config = transformers.GenerationConfig()  # the source's own file takes the place of this one
+    model.save_pretrained(folder, state_dict=model.state_dict() | _unloaded(source))
+
+
+@torch.no_grad()
+def require_exportable(model: TrainableModel) -> None:
+    """Try the export's mapping on the source's skeleton, so that it cannot fail once training has been paid for."""
+    skeleton, options = copy.deepcopy(model.source.skeleton), model.options
+    trained = (
+        (name, torch.empty(w.shape, device="meta")) for name, w in model.hf.named_parameters() if w.requires_grad
+    )
+    if options.lora_rank:
+        with torch.random.fork_rng(devices=[]):
+            add_lora(skeleton, options.lora_rank, options.lora_alpha)
+    _put_in(skeleton, model.source, trained, lambda name, start, value: value)
+
+
+def _put_in(
+    model: Any,
+    source: ModelSource,
+    trained: Iterable[tuple[str, Tensor]],
+    final: Callable[[str, Tensor, Tensor], Tensor],
+) -> None:
+    """Put the trained weights in their places, and add each adapter to the weight that it adapts."""
     weights = dict(model.named_parameters())
     for name, value in trained:
         require(
@@ -69,20 +104,11 @@ def write_weights(
             "the changed model with `save_pretrained` first, and train from that folder.",
         )
         weights[name].data = value if "lora_" in name else final(name, weights[name], value)
-    if adapted:
-        adapted.peft_config["default"].base_model_name_or_path = HIDDEN if source.local else source.name
-        adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
-        (folder / "adapter" / "README.md").unlink(missing_ok=True)
-        for name, layer in model.named_modules():
-            if hasattr(layer, "lora_A"):
-                weight = layer.get_base_layer().weight
-                weight.data = final(name, weight, weight.float() + layer.get_delta_weight("default").float())
-        model = adapted.unload()
-    model = _in_the_sources_class(model, source)
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
-    model.generation_config = transformers.GenerationConfig()  # the source's own file takes the place of this one
-    model.save_pretrained(folder, state_dict=model.state_dict() | _unloaded(source))
+    for name, layer in model.named_modules():
+        if hasattr(layer, "lora_A"):  # of a linear layer, or of one of a layer's parameters, as with fused experts
+            weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+            weight.data = weight.data.float()
+            weight.data = final(name, weight, weight + layer.get_delta_weight("default").float())
 
 
 def _in_the_sources_class(model: Any, source: ModelSource) -> Any:

@@ -37,8 +37,8 @@ def usable_kernels(device: torch.device, dtype: torch.dtype) -> list[str]:
     try:
         _ = import_module("flash_attn").flash_attn_varlen_func
     except Exception:  # it is missing, or is flash-attn 4, or was built for another torch
-        return [TORCH_FLASH]
-    return [FLASH_ATTN, TORCH_FLASH]
+        return [TORCH_FLASH, BLOCKED]
+    return [FLASH_ATTN, TORCH_FLASH, BLOCKED]
 
 
 def widened(module: Any, *tensors: Tensor) -> list[Tensor]:

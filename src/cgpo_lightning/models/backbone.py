@@ -137,8 +137,8 @@ class Backbone(nn.Module):
         with torch.no_grad():
             require(all_agree(bool(self._probe_values([range(1, 4)]).isfinite().all())), NOT_FINITE)
         for kernel in usable_kernels(self.placement.device, self.placement.dtype):
-            if reason:
-                log.info("flash-attn cannot run %s: %s. PyTorch's flash kernel is tried next.", name, reason)
+            if reason and not obstacle(self.hf):
+                log.info("%s tries the %s attention kernel, since the one before failed: %s.", name, kernel, reason)
             reason = obstacle(self.hf, kernel)
             if all_agree(reason is None) and all_agree((reason := self._probe(kernel)) is None):
                 log.debug("%s runs on the prefix tree, with the %s attention kernel.", name, kernel)
@@ -190,6 +190,12 @@ class LanguageModel(Backbone):
             return Head(None)
         softcap = getattr(self.hf.config.get_text_config(), "final_logit_softcapping", None)
         return Head(self.hf.get_output_embeddings(), softcap or 0.0)
+
+    def hidden(self, packed: Packed, attention: Attention | None = None) -> Tensor:
+        """Granite and Cohere scale their logits. Their head has no bias, so scaling the states does the same."""
+        config, hidden = self.hf.config.get_text_config(), super().hidden(packed, attention)
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return hidden if scale == 1 else hidden * scale
 
     def compute_weights(self) -> AbstractContextManager[None]:
         """Inside this block the model computes with copies of its weights, cast once to the compute dtype.

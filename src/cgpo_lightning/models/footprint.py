@@ -28,7 +28,7 @@ class WeightCounts:
     in_linears: int
     """Those of the linear layers in the blocks, which are all that can be quantized."""
     linear_sides: int
-    """The inputs plus the outputs of those layers. Adapters have this many weights for each rank."""
+    """The inputs plus the outputs of those layers and of experts. Adapters have this many weights for each rank."""
     stored_quantized: bool
     """Such a checkpoint is taken to have 4 bits a weight, so that it is never refused wrongly."""
 
@@ -42,7 +42,9 @@ class WeightCounts:
         in_blocks = total - sum(weight.numel() for weight in outside)
         in_linears = sum(linear.weight.numel() for linear in linears)
         sides = sum(linear.in_features + linear.out_features for linear in linears)
-        return cls(total, in_blocks, in_linears, sides or 1, bool(getattr(source.config, "quantization_config", None)))
+        experts = (weight for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3)
+        sides += sum(count * (rows + columns) for count, rows, columns in (weight.shape for weight in experts))
+        return cls(total, in_blocks, in_linears, sides or 1, bool(source.stored_quantization))
 
     def bytes(self, itemsize: int, quantization: str | None) -> float:
         linear_itemsize = {None: itemsize, "8bit": 1.01, "4bit": 0.5625}[

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cgpo_lightning.models.attention import TORCH_FLASH
+from cgpo_lightning.models.attention import BLOCKED, TORCH_FLASH
 
 _PROBE_WINDOW = 5
 
@@ -15,8 +15,8 @@ def rope_depends_on_length(config: Any) -> bool:
     return any(group.get("rope_type") in ("dynamic", "longrope") for group in groups)
 
 
-def obstacle(model: Any, kernel: str) -> str | None:
-    """Why the tree cannot serve this model, or None."""
+def obstacle(model: Any, kernel: str = BLOCKED) -> str | None:
+    """Why the tree cannot serve this model with this kernel, or None. The blocked kernel takes the most."""
     config = model.config.get_text_config()
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(other))} layers"
@@ -30,6 +30,12 @@ def obstacle(model: Any, kernel: str) -> str | None:
         return "its attention is scaled by the place in the row"
     if getattr(config, "attn_logit_softcapping", None) and kernel == TORCH_FLASH:
         return "PyTorch's flash kernel has no soft-cap (flash-attn has)"
+    if any(hasattr(module, "sinks") for module in model.modules()):
+        return "its attention has sinks"
+    sizes = {size for module in model.modules() if isinstance(size := getattr(module, "head_dim", None), int)}
+    unequal = getattr(config, "v_head_dim", None) not in (None, getattr(config, "qk_head_dim", None), *sizes)
+    if kernel != BLOCKED and (unequal or any(size > 256 or size % 8 for size in sizes)):
+        return "a flash kernel cannot take the size of its heads"
     return None
 
 

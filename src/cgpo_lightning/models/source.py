@@ -22,6 +22,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    FineGrainedFP8Config,
+    Mxfp4Config,
 )
 from transformers.utils import cached_file
 
@@ -31,6 +33,8 @@ from cgpo_lightning.storage.cache import digest, file_hash
 
 RECIPE_FILE = "cgpo.json"
 """In an export: the template and the settings that it was trained with."""
+_EXPANDED_AT_LOAD = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+"""transformers cannot train in these, and would take their kernels from the hub."""
 _IDENTIFYING_SUFFIXES = {".safetensors", ".bin", ".json", ".model", ".txt"}
 _COMPANIONS = """config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
     added_tokens.json tokenizer.model spiece.model tekken.json vocab.json vocab.txt merges.txt chat_template.jinja
@@ -128,6 +132,17 @@ class ModelSource:
         return tokenizer
 
     @property
+    def _stored_method(self) -> str | None:
+        return (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+
+    @property
+    def stored_quantization(self) -> str | None:
+        """4bit, 8bit or another method's name, if the weights are stored so and stay so when they are loaded."""
+        if self._stored_method == "bitsandbytes":
+            return "4bit" if self.config.quantization_config.get("load_in_4bit") else "8bit"
+        return None if self._stored_method in _EXPANDED_AT_LOAD else self._stored_method
+
+    @property
     def vocabulary_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
@@ -160,6 +175,14 @@ class ModelSource:
         if self.local:
             return path if (path := Path(self.name, filename)).is_file() else None
         return _hub_file(self.name, filename, self.revision)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where its files are, with the weights among them."""
+        if self.local:
+            return Path(self.name)
+        self.load()
+        return Path(cached_file(self.name, "config.json", revision=self.revision)).parent
 
     def identity(self, root: Path) -> str:
         """The hub commit, or a hash of the folder's weights, config and tokenizer."""
@@ -199,7 +222,10 @@ class ModelSource:
             options["device_map"] = "auto" if placement.spread else {"": placement.device}
         if quantization or hasattr(self.config, "quantization_config"):
             import_bitsandbytes()
-        if placement and quantization:
+        if self._stored_method in _EXPANDED_AT_LOAD:
+            require(not quantization, f"{self.name} is stored in {self._stored_method}, so unset its quantization.")
+            options["quantization_config"] = _EXPANDED_AT_LOAD[self._stored_method](dequantize=True)
+        elif placement and quantization and quantization != self.stored_quantization:
             options["quantization_config"] = quantization_config(quantization, placement.dtype)
         with self._explained():
             model, info = model_class.from_pretrained(

@@ -14,6 +14,7 @@ from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.grading import require_gradable
 from cgpo_lightning.models.devices import default_device
 from cgpo_lightning.models.footprint import GIB, MOST_SLOTS, usable
+from cgpo_lightning.models.guards import obstacle
 from cgpo_lightning.models.source import Placement
 from cgpo_lightning.models.tree import Ids, common_length
 from cgpo_lightning.pairs.files import Summary, require_pairs
@@ -94,6 +95,7 @@ def make_plan(
         "probe": _findings(settings, lengths, min(options.probe, len(corpus.problems))) if options.probe else None,
         "cheapest_mode": min(whole or fitting, key=lambda name: round(modes[name]["hours"], 2), default=None),
         "policy": corpus.source.name,
+        "plain_path_since": obstacle(corpus.source.skeleton),
         "billion_weights": memory.counts.total / 1e9,
         "device": card.name,
         "devices": memory.ranks,

@@ -36,10 +36,13 @@ def plan_text(plan: dict[str, Any]) -> str:
     if plan["cheapest_mode"] not in (None, "as configured"):
         verdict += f" The cheapest mode that fits is {plan['cheapest_mode']}."
     sharded = ", sharded with FSDP" if plan["strategy"] == "fsdp" else ""
+    path = "It takes the prefix tree, if a probe of its weights agrees."
+    if reason := plan["plain_path_since"]:
+        path = f"It takes the plain path, since {reason}. That is slower than the times below, which are the tree's."
     return "\n\n".join(
         [
             f"{plan['policy']} has {plan['billion_weights']:.3g} billion weights. The plan is for {plan['devices']} × "
-            f"{plan['device']}{sharded}, with {plan['usable_gib']:.1f} GiB to use on each.",
+            f"{plan['device']}{sharded}, with {plan['usable_gib']:.1f} GiB to use on each.\n{path}",
             _table(["stage", "tokens", "batch size", "peak GiB", "time"], stages),
             _table(
                 ["with --config", "trains", "GiB without activations", "peak GiB", "time", "cost" if price else ""],

@@ -32,15 +32,19 @@ def before_a_response(cells: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_verdict(cells: Mapping[str, Any]) -> dict[str, Any]:
-    return _put_back(cells, VERDICT_COLUMNS if "gold_id" in cells else ["correct"] * _is_ours(cells))
+    return _put_back(cells, VERDICT_COLUMNS if _is_graded(cells) else ["correct"] * _is_ours(cells))
 
 
 def as_given(row: Row) -> Row:
     """The user's own row, if this one is from a file of responses that this package wrote."""
-    if not ("gold_id" in row.original or _is_ours(row.original)):
+    if not (_is_graded(row.original) or _is_ours(row.original)):
         return row
     cells = without_verdict(row.original)
     return Row(_put_back(cells, RESPONSE_COLUMNS) if _is_ours(cells) else cells, row.where)
+
+
+def _is_graded(cells: Mapping[str, Any]) -> bool:
+    return cells.keys() >= {"grader", "gold_id", "correct"}
 
 
 def _is_ours(cells: Mapping[str, Any]) -> bool:

@@ -49,14 +49,18 @@ class HeldOut:
         return {problem.id for problem in (*self.validation, *self.test)}
 
     @cached_property
-    def _by_rarest_sentence(self) -> dict[str, dict[tuple[str, ...], list[Problem]]]:
+    def _by_text(self) -> dict[str, list[Problem]]:
         copies = defaultdict(list)
         for problem in (*self.validation, *self.test):
-            copies[sentences(problem)].append(problem)
-        counts = Counter(sentence for text in copies for sentence in text)
-        index: dict[str, dict[tuple[str, ...], list[Problem]]] = defaultdict(dict)
-        for text in filter(None, copies):
-            index[min(text, key=counts.__getitem__)][text] = copies[text]
+            copies["".join(sentences(problem))].append(problem)
+        return copies
+
+    @cached_property
+    def _by_rarest_sentence(self) -> dict[str, list[tuple[str, ...]]]:
+        texts = [sentences(copies[0]) for text, copies in self._by_text.items() if len(text) >= _LEAST_CHARACTERS]
+        counts, index = Counter(sentence for text in texts for sentence in text), defaultdict(list)
+        for text in texts:
+            index[min(text, key=counts.__getitem__)].append(text)
         return index
 
     def __contains__(self, problem: Problem) -> bool:
@@ -64,26 +68,24 @@ class HeldOut:
         if not self.ids or problem.id in self.ids:
             return bool(self.ids)
         whole = sentences(problem)
+        if _is_one_of(problem, self._by_text.get("".join(whole), []), is_whole=True):
+            return True
         for place, sentence in enumerate(whole):
-            for text, copies in self._by_rarest_sentence.get(sentence, {}).items():
+            for text in self._by_rarest_sentence.get(sentence, ()):
                 start = place - text.index(sentence)
-                if start >= 0 and whole[start : start + len(text)] == text and _is_one_of(problem, copies, whole, text):
+                if whole[max(0, start) : start + len(text)] == text and _is_one_of(
+                    problem, self._by_text["".join(text)]
+                ):
                     return True
         return False
 
 
-def _is_one_of(problem: Problem, copies: list[Problem], whole: tuple[str, ...], shared: tuple[str, ...]) -> bool:
+def _is_one_of(problem: Problem, copies: list[Problem], *, is_whole: bool = False) -> bool:
     """What else the prompts hold may be the problem itself. Different answers show that, or a question that repeats."""
-    copies = [
-        copy
-        for copy in copies
-        if not problem.fields or (_values(copy), copy.tools) == (_values(problem), problem.tools)
-    ]
+    copies = [copy for copy in copies if not problem.fields or _values(copy) == _values(problem)]
     systems = set(map(_system, copies))
-    if whole == shared and _system(problem) in systems:
-        return True
     agrees = any(not (problem.answer and copy.answer) or problem.answer == copy.answer for copy in copies)
-    return agrees and len(systems) == 1 and (whole == shared or len("".join(shared)) >= _LEAST_CHARACTERS)
+    return (is_whole and _system(problem) in systems) or (agrees and len(systems) == 1)
 
 
 def near_twins(held_out: Sequence[Problem], training: Iterable[Problem]) -> list[tuple[Problem, Problem]]:

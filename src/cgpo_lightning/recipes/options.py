@@ -81,7 +81,10 @@ class DataOptions(Task):
     decode_slots: int | None = None
     """The most sequences decoded at once, or the most requests in flight to a server."""
     server: str | None = None
-    """The URL of a vLLM, SGLang or llama.cpp server that holds the policy, to generate there and not here."""
+    """The URL of a vLLM, SGLang or llama.cpp server that holds the policy, to generate there and not here.
+    Then data.rounds is 1 unless you set it, since each later round replaces the server's weights."""
+    server_sleeps: bool = False
+    """Put the server to sleep whenever it is not generating, so that training can have its GPU."""
     quantization: Quantization | None = None
     """Load the policy in 8 or 4 bits for building."""
     spread: bool = False
@@ -128,6 +131,7 @@ class DataOptions(Task):
             not self.hold_out or (self.problems and not (self.validation_problems or self.pairs)),
             "data.hold_out takes validation problems from data.problems. Unset it, or data.validation_problems.",
         )
+        require(self.server or not self.server_sleeps, "data.server_sleeps has no effect without data.server.")
         if self.server is not None:
             check_url(self.server, "data.server")
             require(not self.pairs, "data.server has no effect on data.pairs, which need no sampling. Unset one.")

@@ -31,7 +31,9 @@ _COST_OF_A_TRY = 0.5  # in nats. Without it, a few problems with flat distributi
 _TRIES, _TRIES_ON_A_BUDGET = 6, 32
 _MOST_PASSES = 4
 _LEAST_ROWS = 256  # that a round trains on, counting passes. Fewer would be too few steps to learn anything.
-_RATE_TIMES_WIDTH = 1.2e-4 * 576  # tuned at a width of 576. Adam's best rate falls in proportion to the width.
+_TUNED_WIDTH = 576  # Adam's best rate falls in proportion to the width
+_RATE_WITH_SOLUTIONS, _LEAST_SOLUTIONS = 1.2e-4, 32
+_RATE_WITHOUT = 3e-5  # a model that learns only from itself forgets more than it gains at the higher rate
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,14 @@ class Search(Recipe):
             f"data.solution_column={options.solution_column} is empty in every row. Name the column of the solutions.",
         )
         width = corpus.source.config.get_text_config().hidden_size
+        rate = _RATE_WITH_SOLUTIONS if solved >= min(_LEAST_SOLUTIONS, len(problems)) else _RATE_WITHOUT
         spare = 0 if options.validation_problems else len(corpus.can_hold_out)
         return super().defaults(corpus, lora=lora) | {
             "data.hold_out": min(500, max(20, spare // 10)) if spare >= 100 else None,
             "data.rounds": 6 if solved == len(problems) else 8,
             "data.temperature": 0.7,
             "data.pairs_per_step": min(128, max(16, len(problems) // 64)),
-            "model.learning_rate": float(f"{_RATE_TIMES_WIDTH / width * (10 if lora else 1):.2g}"),
+            "model.learning_rate": float(f"{rate * _TUNED_WIDTH / width * (10 if lora else 1):.2g}"),
             "model.warmup_ratio": 0.02,
         }
 

@@ -168,7 +168,8 @@ class Tools:
         return stage
 
     def _notes(self, usage: Counter[str]) -> dict[str, str]:
-        """No other job takes over a shard whose verdicts may not hold for it."""
+        """For a shard that is about to be stored. No other job takes over one whose verdicts may not hold for it."""
+        self.responder.confirm()
         return {"usage": json.dumps(usage)} | ({"only for": self.workers.job} if self.grader.may_change else {})
 
     def run(self, stage: Stage, compute: Callable[[range, Advance], pa.Table]) -> Stage:

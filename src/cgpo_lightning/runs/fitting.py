@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.models.footprint import GIB, Shape, WeightCounts, usable
+from cgpo_lightning.models.guards import obstacle
+from cgpo_lightning.models.plain_memory import kept_on_plain_path
 from cgpo_lightning.models.source import ModelSource, Quantization
 from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.rewards.model import ModelReward
@@ -42,13 +44,15 @@ class Fit:
         ranks: int,
         sharded: bool,
     ) -> Self:
-        memory = MemoryModel(Shape.of(source.config), WeightCounts.of(source), options, itemsize, ranks, sharded)
+        plain = kept_on_plain_path(source, itemsize) if obstacle(source.skeleton) else None
+        memory = MemoryModel(Shape.of(source.config), WeightCounts.of(source), options, itemsize, ranks, sharded, plain)
         return cls(memory, free, longest or LEAST_BUDGET)
 
     @property
     def least(self) -> float:
         """The peak with the longest pair alone in a micro-batch, under activation checkpointing."""
-        return self.memory.peak(self.longest, 2 * self.longest, checkpointing=True)
+        tokens = self.longest * (2 if self.memory.plain else 1)  # there, each branch has its own copy of the prefix
+        return self.memory.peak(tokens, 2 * self.longest, checkpointing=True)
 
     @property
     def fits(self) -> bool:

@@ -25,7 +25,8 @@ from cgpo_lightning.training.strategy import CGPOStrategy
 
 _NO_EFFECT_ON_TRAINING = {
     *(f"model.{name}" for name in ("policy", "reference", "activation_checkpointing", "token_budget", "compile")),
-    *(f"data.{name}" for name in ("policy", "run_dir", "cache_dir", "shard_size", "decode_slots", "spread", "server")),
+    *(f"data.{name}" for name in ("policy", "run_dir", "cache_dir", "shard_size", "decode_slots", "spread")),
+    *("data.server", "data.server_sleeps"),
 }
 _DEFINES_THE_SCORES = (
     "the policy's weights",

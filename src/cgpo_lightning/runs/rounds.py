@@ -2,10 +2,13 @@
 
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from cgpo_lightning.export.model import export_model
+from cgpo_lightning.log import log
+from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.pairs.files import write_pairs
 from cgpo_lightning.recipes.corpus import Corpus
@@ -13,6 +16,7 @@ from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.run import Run
 from cgpo_lightning.runs.live import LiveResponder
+from cgpo_lightning.sampling.control import NEEDS, ServerControl
 from cgpo_lightning.storage.shards import Workers
 from cgpo_lightning.training.model import TrainableModel
 from cgpo_lightning.training.ranks import Ranks
@@ -35,22 +39,56 @@ def write_rows(tools: Tools, path: Path, ranks: Ranks, *, allow_empty: bool = Tr
 def grow_from_start(corpus: Corpus, options: DataOptions, run: Run, number: int, at: Placement, ranks: Ranks) -> None:
     """Its stages go to the shared cache, since other runs start from the same weights."""
     ranks.require_shared(corpus.cache, "data.cache_dir")
-    tools = Tools(corpus, options, corpus.responder(at, building=True), workers_of(ranks), run.all_pairs()[:number])
-    write_rows(tools, run.round_pairs(number), ranks)
+    with served(corpus, options, ranks):
+        tools = Tools(corpus, options, corpus.responder(at, building=True), workers_of(ranks), run.all_pairs()[:number])
+        write_rows(tools, run.round_pairs(number), ranks)
 
 
 def grow_from_live(corpus: Corpus, options: DataOptions, run: Run, number: int, model: TrainableModel) -> None:
     """Its stages belong to the run."""
     ranks, earlier = model.ranks, run.all_pairs()[:number]
-    if options.server:  # which needs the weights in a folder
-        export_model(model, run.sampler)
-        source = ModelSource(str(run.sampler), trust_remote_code=corpus.source.trust_remote_code)
-        remote = corpus.responder(model.placement, source, building=True)
-        write_rows(
-            Tools(corpus, options, remote, workers_of(ranks), earlier, run.stages), run.round_pairs(number), ranks
-        )
-        return
-    live = LiveResponder(corpus, model)
-    with live.decoding() as wait:
-        tools = Tools(corpus, options, live, workers_of(ranks, wait), earlier, run.stages)
-        write_rows(tools, run.round_pairs(number), ranks)
+    with ExitStack() as stack:
+        if options.server:  # which needs the weights in a folder
+            export_model(model, run.sampler)
+            model.zero_grad()
+            release_memory()
+            stack.enter_context(served(corpus, options, ranks, run.sampler))
+            source = ModelSource(str(run.sampler), trust_remote_code=corpus.source.trust_remote_code)
+            responder, workers = corpus.responder(model.placement, source, building=True), workers_of(ranks)
+        else:
+            responder = LiveResponder(corpus, model)
+            workers = workers_of(ranks, stack.enter_context(responder.decoding()))
+        write_rows(Tools(corpus, options, responder, workers, earlier, run.stages), run.round_pairs(number), ranks)
+
+
+def free_the_gpu(options: DataOptions, ranks: Ranks) -> None:
+    """Before memory is measured, and before a resumed run loads its weights."""
+    control = ServerControl(options.server, sleeps=True) if options.server and options.server_sleeps else None
+    if control and ranks.rank == 0 and control.takes_weights:
+        control.sleep()
+    ranks.gather(None)
+
+
+@contextmanager
+def served(corpus: Corpus, options: DataOptions, ranks: Ranks, trained: Path | None = None) -> Iterator[None]:
+    """In this block the server, if there is one, holds the `trained` weights or else the starting ones.
+
+    Afterwards it sleeps, or holds the starting ones again.
+    """
+    control = ServerControl(options.server, sleeps=options.server_sleeps) if options.server else None
+    if control and (ranks.rank or not (options.rounds > 1 or control.sleeps)):
+        control = None
+    if control and not control.takes_weights:
+        log.warning("The server takes no new weights, so the run stops before each round until it has them. %s", NEEDS)
+        control = None
+    if control and (trained or control.sleeps):
+        control.serve(trained or corpus.source.folder)
+    ranks.gather(None)
+    try:
+        yield
+    finally:
+        if control and control.sleeps:
+            control.sleep()
+        elif control and trained:
+            control.serve(corpus.source.folder)
+    ranks.gather(None)

@@ -1,7 +1,9 @@
 """The requests and replies of vLLM, SGLang and llama.cpp's server."""
 
 import os
+import re
 import uuid
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ RETRY = urllib3.Retry(
     raise_on_status=False,
 )
 _TIMEOUT = urllib3.Timeout(connect=10, read=3600)
+_MOST_STOPS = 4  # vLLM refuses more. The others are found in the reply.
 _UNFILTERED = {  # a server would otherwise take these from its own defaults, or from the model's generation config
     **{"top_k": -1, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0},
     **{
@@ -71,9 +74,23 @@ class Client:
                 return card
         return None
 
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens of a prompt and its response. SGLang keeps one place of its context free."""
+        card = self.named or self.listed[0]
+        return card.get("max_model_len") and card["max_model_len"] - (card.get("owned_by") == "sglang")
+
+    def has_route(self, path: str) -> bool:
+        return self._request("GET", path).status == 200
+
+    def order(self, path: str, body: dict[str, Any] | None = None) -> None:
+        """For routes whose reply is empty, or says only whether they succeeded."""
+        reply = self._request("POST", path, body or {})
+        require(reply.status == 200 and not re.search(rb'"success":\s*false', reply.data), self._failure(path, reply))
+
     def generate(self, prompt: list[int], limit: int, seed: int, decoding: Decoding) -> list[int]:
         options = {"temperature": decoding.temperature, "top_p": decoding.top_p, "seed": seed % (2**31 - 1)}
-        options |= {"stop": list(decoding.stops), "stop_token_ids": sorted(decoding.stop_ids)}  # type: ignore[dict-item]
+        options |= {"stop": list(decoding.stops[:_MOST_STOPS]), "stop_token_ids": sorted(decoding.stop_ids)}  # type: ignore[dict-item]
         return self._complete(prompt, limit, options)[0]
 
     def greedy(self, prompt: list[int], limit: int) -> tuple[list[int], list[float]]:
@@ -115,7 +132,15 @@ class Client:
         return ids[:limit], reply
 
     def _ask(self, path: str, body: dict[str, Any] | None = None, retry: urllib3.Retry | None = None) -> Any:
-        method = "POST" if body else "GET"
+        reply = self._request("POST" if body else "GET", path, body, retry)
+        with suppress(ValueError):
+            if reply.status == 200 and isinstance(answer := reply.json(), dict):
+                return answer
+        raise CGPOError(self._failure(path, reply))
+
+    def _request(
+        self, method: str, path: str, body: Any = None, retry: urllib3.Retry | None = None
+    ) -> urllib3.BaseHTTPResponse:
         try:  # a redirect is not followed, since it would take the problems to another address
             reply = self._http.request(method, self.url + path, json=body, retries=retry or RETRY, redirect=False)
         except urllib3.exceptions.HTTPError as error:
@@ -125,12 +150,10 @@ class Client:
             ) from error
         self._outage |= any(attempt.status != 429 for attempt in (reply.retries.history if reply.retries else ()))
         require(reply.status not in (401, 403), f"The server {self.url} refuses access. Set its key in {KEY_VARIABLE}.")
-        try:
-            if reply.status == 200 and isinstance(answer := reply.json(), dict):
-                return answer
-        except ValueError:
-            pass
-        raise CGPOError(
+        return reply
+
+    def _failure(self, path: str, reply: urllib3.BaseHTTPResponse) -> str:
+        return (
             f"{self.url}{path} answered with status {reply.status}: {reply.data[:300].decode(errors='replace')!r}. "
             "Check the URL and the server's log. Finished shards are kept."
         )

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from cgpo_lightning.models.attention import Attention, Layer, torch_flash
 from cgpo_lightning.sampling.kv_cache import KVCache, Step
 
+MOST_PIECES = 65_535  # the kernel's grid has room for no more sequences
+
 
 class FlashCache(KVCache):
     def write(self, module: nn.Module, cells: Tensor, k: Tensor, v: Tensor) -> None:
@@ -50,10 +52,19 @@ class _PieceAttention:
         group = q.shape[1] // heads
         # Fold grouped query heads into the sequence axis, so that each KV head is read once.
         queries = q.unflatten(1, (heads, group)).transpose(1, 2).index_select(0, rows).flatten(0, 1).contiguous()
-        query_offsets = torch.arange(0, (rows.shape[0] + 1) * group, group, dtype=torch.int32, device=k.device)
         keys, values = (store.flatten(0, 1) for store in stores)
-        arguments = (queries, keys, values, query_offsets, offsets, group, self.page_size)
-        out, totals = torch_flash(*arguments, causal=False, scale=layer.scale, seqused_k=used)
+
+        def attend(queries: Tensor, offsets: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+            if (count := used.shape[0]) > MOST_PIECES:
+                half = count // 2
+                first = attend(queries[: half * group], offsets[: half + 1], used[:half])
+                second = attend(queries[half * group :], offsets[half:], used[half:])
+                return torch.cat([first[0], second[0]]), torch.cat([first[1], second[1]], 1)
+            query_offsets = torch.arange(0, (count + 1) * group, group, dtype=torch.int32, device=k.device)
+            arguments = (queries, keys, values, query_offsets, offsets, group, self.page_size)
+            return torch_flash(*arguments, causal=False, scale=layer.scale, seqused_k=used)
+
+        out, totals = attend(queries, offsets, used)
         totals = totals.T.unflatten(0, (-1, group)).masked_fill(ignored[:, None, None], -torch.inf)
         merged = _merge(out.unflatten(0, (-1, group)), totals, rows, q.shape[0])
         return merged.transpose(1, 2).flatten(1, 2)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.log import log
 from cgpo_lightning.sampling import probe
 from cgpo_lightning.sampling.client import Client
 from cgpo_lightning.sampling.interface import Sampler
@@ -20,15 +21,21 @@ class RemoteResponder(Responder):
         super().__init__(*arguments, **options)
         name, connections = served_name or self.source.name, self.slots or REQUESTS_IN_FLIGHT
         self.client, self.cache = Client(url, name, self.source.vocabulary_size, connections), cache
+        if (limit := self.client.max_length or self.max_length) < self.max_length:
+            log.info("The server takes %s tokens of prompt and response, which is the limit here.", f"{limit:,}")
+            self.max_length = limit
 
     def identity(self, cache: Path) -> tuple[object, ...]:
         return *super().identity(cache), "drawn by a server"
 
     @cached_property
     def sampler(self) -> Sampler:
-        _ = self.client.listed  # a server that is down is reported before any weights load
         self.check()
         return ServerSampler(self.client, lambda: self.model, self.check, self.slots)
+
+    def confirm(self) -> None:
+        if "sampler" in vars(self):
+            self.check()
 
     def check(self) -> None:
         memo = entry(self.cache, "probes") / digest(self.client.url, str(self.placement.dtype), self.quantization)

@@ -84,6 +84,9 @@ class Responder:
         precision = str(self.placement.dtype), self.quantization
         return self.source.identity(cache), precision, sorted(self.stop_ids), self.max_length, *self.prompter.stops
 
+    def confirm(self) -> None:
+        """Call this before responses are stored. A server may have been given other weights since they were begun."""
+
     def prompt_ids(self, problems: Sequence[Problem]) -> Iterator[np.ndarray]:
         for start in range(0, len(problems), 256):
             batch = problems[start : start + 256]

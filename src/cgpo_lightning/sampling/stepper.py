@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cgpo_lightning.errors import first_line
+from cgpo_lightning.log import log
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.devices import missing_compiler
 from cgpo_lightning.models.substitution import filled
@@ -40,6 +42,18 @@ class Stepper:
             self.compiled = True
             self.forget_graphs()
         self.steps += steps
+        try:
+            return self._run(rows, steps, decoding)
+        except Exception as error:  # a step writes only what a repeat of it writes again
+            if not self.graphs:
+                raise
+            failed = "Compiling" if self.compiled else "Capturing"
+            log.warning("%s the decode step failed (%s), so decoding goes on without.", failed, first_line(error))
+        self.graphs = Graphs() if self.compiled else None
+        self.compiled, self.steps_before_compiling = False, _NEVER
+        return self.run(rows, steps, decoding)
+
+    def _run(self, rows: Sequence[Row], steps: int, decoding: Decoding) -> list[Tensor]:
         step: Callable[..., Sequence[Tensor]] = partial(self.step, decoding)
         if self.graphs:
             key = decoding.temperature, decoding.top_p, decoding.confidences, decoding.alternatives

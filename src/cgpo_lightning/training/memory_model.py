@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cgpo_lightning.models.footprint import Shape, WeightCounts, usable
+from cgpo_lightning.models.plain_memory import Kept
 from cgpo_lightning.training.options import ModelOptions
 
 LEAST_BUDGET, MOST_BUDGET = 256, 16384
@@ -19,7 +20,8 @@ class MemoryModel:
     itemsize: int
     ranks: int = 1
     sharded: bool = False
-    on_tree: bool = True
+    plain: Kept | None = None
+    """What the model keeps, if it takes the plain path."""
 
     @property
     def trained(self) -> float:
@@ -52,10 +54,14 @@ class MemoryModel:
     def activations(self, tokens: int, keys: int, *, checkpointing: bool) -> float:
         """Of a micro-batch, with what its backward pass needs for a moment. `keys` counts each branch's whole path."""
         shape = self.shape
+        if self.plain:  # the tokens are taken to be one pair, whose two rows share nothing
+            block = self.plain.bytes(tokens, tokens // 2) / shape.layers
+            kept = shape.layers * (tokens * shape.width * self.itemsize if checkpointing else block)
+            return kept + block * checkpointing + max(block / 2, 12 * tokens * shape.vocabulary)
         block = tokens * (4 * shape.width + 2 * shape.query_width + 4 * shape.inner_width) + keys * 2 * shape.key_width
         kept = shape.layers * tokens * shape.width + block if checkpointing else shape.layers * block
         in_backward = tokens * 2 * shape.inner_width * self.itemsize if checkpointing else 0
-        logits = 5 * min(_HEAD_CHUNK, tokens * shape.vocabulary) if self.on_tree else 12 * tokens * shape.vocabulary
+        logits = 5 * min(_HEAD_CHUNK, tokens * shape.vocabulary)
         return kept * self.itemsize + max(in_backward, logits)
 
     def peak(self, tokens: int, keys: int, *, checkpointing: bool) -> float:

@@ -19,6 +19,7 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.models.backbone import PLAIN, LanguageModel, ModelInput
 from cgpo_lightning.models.footprint import Shape, WeightCounts
 from cgpo_lightning.models.memory import free_memory
+from cgpo_lightning.models.plain_memory import kept_on_plain_path
 from cgpo_lightning.models.quantization import import_bitsandbytes
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.models.substitution import filled, parameter_places
@@ -132,8 +133,9 @@ class TrainableModel(LanguageModel):
 
     @property
     def _memory(self) -> MemoryModel:
-        sizes = self.placement.dtype.itemsize, self.ranks.size, self.mesh is not None, self.on_tree
-        return MemoryModel(Shape.of(self.hf.config), self._counts, self.options, *sizes)
+        sizes = self.placement.dtype.itemsize, self.ranks.size, self.mesh is not None
+        plain = None if self.on_tree else kept_on_plain_path(self.source, self.placement.dtype.itemsize)
+        return MemoryModel(Shape.of(self.hf.config), self._counts, self.options, *sizes, plain)
 
     def _choose_budget(self) -> None:
         """On a GPU, find the room for activations, beside what a step will add to the loaded weights."""
