@@ -10,7 +10,8 @@ from cgpo_lightning.storage.tables import Row
 
 DEFAULT_COUNT = 1000
 MAX_COUNT = 1_000_000
-_SOURCE = re.compile(r"arithmetic(?::(train|validation|test))?(?::(\d+))?")
+_WORKED = 48
+_SOURCE = re.compile(r"arithmetic(?::(train|worked|validation|test))?(?::(\d+))?")
 _SPLITS = ("train",) * 8 + ("validation", "test")
 _NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gita", "Hugo", "Ivy", "Jun", "Kofi", "Lena", "Milo", "Nora")
 _THINGS = ("apples", "books", "cards", "coins", "eggs", "marbles", "pencils", "shells", "stamps", "stickers")
@@ -27,25 +28,30 @@ def arithmetic_rows(source: str, default_split: str = "train") -> Iterator[Row] 
 
 
 def _rows(split: str, count: int, source: str) -> Iterator[Row]:
+    """The split `worked` is `train`, with a solution in its first rows."""
+    split, worked = ("train", _WORKED) if split == "worked" else (split, 0)
     rng, seen = random.Random(split), set[str]()
     while len(seen) < count:
         # Numbers grow once the small ones are used up. A question's hash decides its split, so splits never overlap.
-        question, answer = _draw(rng, largest=12 + len(seen) // 500)
+        question, working = _draw(rng, largest=12 + len(seen) // 500)
         if question not in seen and _SPLITS[derive_seed(question) % len(_SPLITS)] == split:
             seen.add(question)
-            yield Row({"question": question, "answer": str(answer)}, f"{source}, row {len(seen)}")
+            answer = working.rpartition(" ")[2]
+            solution = {"solution": f"{working}\nThe answer is {answer}."} if len(seen) <= worked else {}
+            yield Row({"question": question, "answer": answer} | solution, f"{source}, row {len(seen)}")
 
 
-def _draw(rng: random.Random, largest: int) -> tuple[str, int]:
+def _draw(rng: random.Random, largest: int) -> tuple[str, str]:
     name, things = rng.choice(_NAMES), rng.choice(_THINGS)
     a, b, c = (rng.randint(2, largest) for _ in range(3))
-    story, answer = rng.choice(
+    added = f"{a} + {b} = {a + b}"
+    story, working = rng.choice(
         [
-            (f"has {a} {things} and buys {b} more", a + b),
-            (f"has {a + b} {things} and gives away {b}", a),
-            (f"has {a} boxes with {b} {things} in each box", a * b),
-            (f"has {a} {things}, buys {b} more and then finds {c} more", a + b + c),
-            (f"has {a + c} {things}, gives away {c} and then buys {b} more", a + b),
+            (f"has {a} {things} and buys {b} more", added),
+            (f"has {a + b} {things} and gives away {b}", f"{a + b} - {b} = {a}"),
+            (f"has {a} boxes with {b} {things} in each box", f"{a} * {b} = {a * b}"),
+            (f"has {a} {things}, buys {b} more and then finds {c} more", f"{added}\n{a + b} + {c} = {a + b + c}"),
+            (f"has {a + c} {things}, gives away {c} and then buys {b} more", f"{a + c} - {c} = {a}\n{added}"),
         ]
     )
-    return f"{name} {story}. How many {things} does {name} have now?", answer
+    return f"{name} {story}. How many {things} does {name} have now?", working
