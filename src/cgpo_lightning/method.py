@@ -31,7 +31,7 @@ def best_and_worst(rewards: Sequence[float]) -> tuple[int, int] | None:
 
 
 def preferred_rollout(right: Sequence[bool]) -> tuple[int, int] | None:
-    """For the verified recipe: the chosen and the rejected candidate, from the verdicts on their greedy rollouts.
+    """For the recipe Verified: the chosen and the rejected candidate, from the verdicts on their greedy rollouts.
 
     Candidates come most probable first. A greedy rollout involves no chance, so
     candidates of equal worth give no pair. Nor is there one where the model favours a right candidate already.

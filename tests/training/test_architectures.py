@@ -55,6 +55,7 @@ def assert_exports_what_it_trained(folder, atol=2e-3, **options):
     return module.model
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize("kind", ON_THE_TREE | PLAIN)
 def test_an_export_gives_the_trained_models_logits(models, kind, lora_rank):

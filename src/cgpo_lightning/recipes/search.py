@@ -73,6 +73,8 @@ class Search(Recipe):
     def grow(self, tools: Tools) -> Iterator[Draft]:
         prompts = {prompt.problem.id: prompt for prompt in reversed(tools.all_prompts)}
         known = {key: Response(ids, 0, 1) for key, ids in checked_solutions(tools, prompts).items()}
+        if tools.earlier:  # the first round has checked them
+            tools.summary.computed.clear()
         without_solution = [prompt for key, prompt in prompts.items() if key not in known]
         uses = Counter[str]()
         tools.summary.problems = len(prompts)
