@@ -142,7 +142,7 @@ def _deliver(module: CGPOModule, state: RunState) -> Result:
     monitored = monitored_checkpoint(trainer)
     picked = bool(run.step_results()) and (not monitored or monitored.monitor == "val/accuracy")
     outcome = outcome_of_export(state, picked=picked)
-    record = outcome and accuracy.write_outcome(run, outcome, step)
+    record = accuracy.write_outcome(run, outcome, step) if outcome else None
     if outcome and not outcome.beats_start:
         log.info("\nThis run has not shown a better model. The weights of step %d are in %s.", step, run.model)
     else:

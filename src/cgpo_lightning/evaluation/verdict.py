@@ -134,7 +134,8 @@ class Outcome:
         for name, kind in (("before", Accuracy), ("after", Accuracy), ("difference", Difference)):
             given[name] = kind(**{key: value + 0 for key, value in record[name].items()})  # which refuses a text
         given["responses"] = [Responses(**side) for side in record.get("responses", ())]
-        return cls(**given | {"test": record.get("test") and cls.from_record(record["test"])})
+        given["test"] = record.get("test") and cls.from_record(record["test"])
+        return cls(**given)
 
 
 def judge(

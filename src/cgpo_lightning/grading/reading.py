@@ -22,7 +22,7 @@ def files_read(known: Sequence[str | Path]) -> Iterator[set[str]]:
     opened, read = dict[str, bool](), set[str]()
     with _OPENED.set(opened):
         yield read
-    folders = [*_NOT_DATA, *(Path(name).expanduser().absolute() for name in known)]
+    folders: list[str | Path] = [*_NOT_DATA, *(Path(name).expanduser().absolute() for name in known)]
     for path in (Path(name) for name, written in opened.items() if not written):
         if path.suffix not in (".py", ".pyc") and path.is_file() and not any(map(path.is_relative_to, folders)):
             read.add(str(path))

@@ -14,7 +14,15 @@ lazy from cgpo_lightning.recipes.tools import Tools
 Draft = dict[str, Any]
 """A row of a pairs file, or {"dropped": cause} for one that is left out and counted."""
 
-FORK_OPTIONS = {"samples", "samples_per_problem", "temperature", "candidates", "fork_rule", "stop_quantile", "branches"}
+FORK_OPTIONS: set[str] = {
+    "samples",
+    "samples_per_problem",
+    "temperature",
+    "candidates",
+    "fork_rule",
+    "stop_quantile",
+    "branches",
+}
 RECIPE_OPTIONS = {*FORK_OPTIONS, "pairs", "reward", "budget", "solution_column"}
 """The options under `data` that only some recipes read."""
 _MOST_ROUNDS, _LEAST_SAMPLES_A_ROUND = 8, 70

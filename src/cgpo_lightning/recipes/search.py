@@ -121,7 +121,7 @@ class Search(Recipe):
         todo = [prompt for prompt in todo if not (prompt.problem.id in known and known[prompt.problem.id].right)]
         spent = sum(read_summary(path).generated_tokens or 0 for path in tools.earlier)
         budget = options.budget and (options.budget - spent) / (len(searching) - turn)
-        tools.summary.budget = budget and round(budget)
+        tools.summary.budget = None if budget is None else round(budget)
         # Problems that the search has failed on twice are sampled instead.
         samples = not self.forks or turn > shares
         explorer = _Explorer(_TRIES_ON_A_BUDGET if budget else _TRIES, not samples, _entry_priorities(todo))

@@ -69,10 +69,8 @@ def training_options(
         if not (several_rounds and isinstance(trainer.val_check_interval, int)):
             options["trainer.check_val_every_n_epoch"] = trainer.check_val_every_n_epoch
     options = {name: plain_value(value, name) for name, value in options.items()}
-    options |= {
-        "the code of the module": class_code(module.__class__),
-        "the code of the data module": class_code(data.__class__),
-    }
+    classes: dict[str, type] = {"module": type(module), "data module": type(data)}
+    options |= {f"the code of the {name}": class_code(kind) for name, kind in classes.items()}
     return options | data_inputs(corpus) | {"the policy's weights": corpus.source.identity(corpus.cache)}
 
 
