@@ -20,8 +20,11 @@ def files_read(known: Sequence[str | Path]) -> Iterator[set[str]]:
     """After the block, the set holds the files that Python read in it and did not write, less the `known` ones."""
     _listen()
     opened, read = dict[str, bool](), set[str]()
-    with _OPENED.set(opened):
+    token = _OPENED.set(opened)
+    try:
         yield read
+    finally:
+        _OPENED.reset(token)
     folders: list[str | Path] = [*_NOT_DATA, *(Path(name).expanduser().absolute() for name in known)]
     for path in (Path(name) for name, written in opened.items() if not written):
         if path.suffix not in (".py", ".pyc") and path.is_file() and not any(map(path.is_relative_to, folders)):

@@ -3,10 +3,10 @@
 from cgpo_lightning.errors import require
 from cgpo_lightning.recipes.interface import RECIPE_OPTIONS, Recipe
 from cgpo_lightning.recipes.options import DataOptions
-lazy from cgpo_lightning.recipes.paper import Paper
-lazy from cgpo_lightning.recipes.ready_made import ReadyMade
-lazy from cgpo_lightning.recipes.search import Search
-lazy from cgpo_lightning.recipes.verified import Verified
+from cgpo_lightning.recipes.paper import Paper
+from cgpo_lightning.recipes.ready_made import ReadyMade
+from cgpo_lightning.recipes.search import Search
+from cgpo_lightning.recipes.verified import Verified
 
 
 def choose_recipe(options: DataOptions, earlier: str | None = None) -> Recipe:

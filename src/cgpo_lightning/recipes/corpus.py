@@ -14,7 +14,7 @@ from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
 from cgpo_lightning.problems.held_out import HeldOut
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.task import Task
-from cgpo_lightning.recipes.choice import choose_recipe
+from cgpo_lightning.recipes.interface import FORK_OPTIONS
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.sampling.remote import RemoteResponder
 from cgpo_lightning.sampling.responder import Responder
@@ -41,7 +41,9 @@ class Corpus:
     @cached_property
     def problems(self) -> list[Problem]:
         options = self.options
-        solutions = [options.solution_column or "solution"] * ("solution_column" in choose_recipe(options).reads)
+        forks = any(getattr(options, name) is not None for name in (*FORK_OPTIONS, "reward"))
+        reads_solutions = "solution_column" in options.recipe.reads if options.recipe else not forks
+        solutions = [options.solution_column or "solution"] * reads_solutions
         return [] if options.pairs else self.task.read_sources(options.problem_sources, solutions)
 
     @cached_property

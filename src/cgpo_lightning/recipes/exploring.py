@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,9 @@ from cgpo_lightning.recipes.prompts import Prompt
 from cgpo_lightning.sampling.interface import Alternatives, Completion, Decoding, Request
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.shards import Advance
-lazy from cgpo_lightning.recipes.options import DataOptions
+
+if TYPE_CHECKING:
+    from cgpo_lightning.recipes.options import DataOptions
 
 RESPONSES_SCHEMA = pa.schema({"responses": pa.list_(pa.struct({"ids": IDS, "given": pa.int32(), "score": "double"}))})
 _MOST_IN_GRADING = 64

@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
 
 from cgpo_lightning.recipes.work import Decode, Lengths, Train, Work
-lazy from cgpo_lightning.recipes.corpus import Corpus
-lazy from cgpo_lightning.recipes.options import DataOptions
-lazy from cgpo_lightning.recipes.tools import Tools
+
+if TYPE_CHECKING:
+    from cgpo_lightning.recipes.corpus import Corpus
+    from cgpo_lightning.recipes.options import DataOptions
+    from cgpo_lightning.recipes.tools import Tools
 
 Draft = dict[str, Any]
 """A row of a pairs file, or {"dropped": cause} for one that is left out and counted."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.cache import derive_seed
 from cgpo_lightning.storage.tables import Row, read_rows
-lazy from cgpo_lightning.recipes.tools import Tools
+
+if TYPE_CHECKING:
+    from cgpo_lightning.recipes.tools import Tools
 
 OVER_LONG = "over-long"
 HELD_OUT = "held out for validation or testing"

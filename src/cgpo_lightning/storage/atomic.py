@@ -4,12 +4,10 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from cgpo_lightning.errors import require
 
@@ -86,15 +84,3 @@ def write_json(path: Path, value: Any) -> None:
 
 def lock_file(path: Path) -> Path:
     return path.with_name(f".{path.name}.lock")
-
-
-def produce_once(path: Path, produce: Callable[[Path], object]) -> None:
-    """Have `produce(path)` called by one of the processes that want `path`.
-
-    The system frees the lock of a killed process, so the next one to ask does its work.
-    """
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock_file(path)):
-            if not path.exists():
-                produce(path)
