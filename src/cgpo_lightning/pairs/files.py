@@ -120,7 +120,7 @@ class Summary:
 
 
 def draft_tables(rows: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
-    return (pa.Table.from_pylist(list(batch), DRAFT_SCHEMA) for batch in batched(rows, _ROW_GROUP))  # noqa: B911
+    return (pa.Table.from_pylist(list(batch), DRAFT_SCHEMA) for batch in batched(rows, _ROW_GROUP))
 
 
 def kept_pairs(drafts: Iterable[pa.Table], summary: Summary) -> Iterator[pa.Table]:

@@ -133,7 +133,7 @@ def _rewards(tools: Tools, forks: Forks, reward: Reward, identity: Any) -> Stage
 def score_forks(forks: Sequence[Fork], reward: Reward, advance: Advance) -> pa.Table:
     name = type(reward).__name__
     rewards = []
-    for batch in map(list, batched(forks, _FORKS_PER_CALL, strict=False)):
+    for batch in map(list, batched(forks, _FORKS_PER_CALL)):
         scored = list(reward.score(batch))
         require(len(scored) == len(batch), f"{name}.score gave {len(scored)} results for {len(batch)} forks.")
         for fork, scores in zip(batch, scored, strict=True):
