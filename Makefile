@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/installed
-	$(BIN)/python -m cgpo_lightning fit --config configs/quickstart.yaml
+	$(BIN)/python -m cgpo_lightning fit --config configs/quickstart.yaml --data.rounds=4
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 -q
@@ -17,5 +17,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

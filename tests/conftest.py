@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -5,6 +6,7 @@ import os
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 os.environ |= {"TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
 
+import docstring_parser
 import pytest
 import tiny
 import torch
@@ -17,8 +19,18 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
-def pytest_collection_finish():
+# Each command would read the same docstrings for its help again.
+docstring_parser.parse_from_object = functools.cache(docstring_parser.parse_from_object)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left alone with it."""
+    items.sort(key=lambda item: "the_doctor_passes" not in item.name)
+
+
+def pytest_runtest_setup():
     """Each freeing of a model collects garbage, which would walk the libraries' million objects every time."""
+    gc.collect()
     gc.freeze()
 
 

@@ -1,5 +1,6 @@
 """Runs as each of two CPU ranks. Many fits share the one start, which is most of the cost."""
 
+import gc
 import os
 import sys
 from datetime import timedelta
@@ -19,6 +20,7 @@ SAVED = {"callbacks": [RunCheckpoint(1, keep=9)], "enable_checkpointing": True}
 
 
 def fit(name, strategy, folder, pairs, model=None, data=None, callbacks=(), **trainer):
+    gc.freeze()  # or each freeing of a model would walk the libraries' objects
     seen, data = tiny.Gradients(), {"cache_dir": f"cache-{name}"} | (data or {})
     strategy = (CGPOStrategy if strategy == "fsdp" else DDPStrategy)(timeout=timedelta(seconds=5))
     trainer = {"max_steps": 3, "devices": 2, "strategy": strategy, "callbacks": [seen, *callbacks]} | trainer
@@ -83,8 +85,8 @@ for name, options in {
     except CGPOError as error:
         results[name] = str(error)
 
-# One shard, so one rank works for three time-outs while the other has nothing to do.
-os.environ["SLEEP"] = "15"
+# One shard, so one rank works for longer than the time-out while the other has nothing to do.
+os.environ["SLEEP"] = "8"
 torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=5))
 fit(
     "slow-build",

@@ -95,7 +95,7 @@ def test_validate_without_a_checkpoint_scores_the_starting_model(llama, capsys):
         ("--data.stop_quantile=2", "data.stop_quantile=2"),
         ("--data.temperature=0", "data.temperature=0"),
         ("--data.candidates=many", "data.candidates"),
-        ("--config=unanswered.yaml", "line 1 has no answer.* no data.reward .*ASPRML.* LogitsReward"),
+        ("--config=unanswered.yaml", "line 1 has no answer.* no solution and no data.reward .*write a checker"),
         ("--data.reward=Rollouts", "Rollouts"),
         ("--data.template=alpacca", "alpacca"),
         ("--data.max_length=5", "No pairs are left .*12 over-long"),

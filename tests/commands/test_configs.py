@@ -40,7 +40,7 @@ def test_the_recipes_equal_table_6():
         config = parse(name).config
         row = config.model.beta, config.model.learning_rate, config.data.pairs_per_step, config.trainer.max_epochs
         assert row == (0.3 if "32b" in name else 0.1, 5e-7, 128, 4)
-        assert config.data.samples_per_problem == (4 if "coder" in name else 1)
+        assert (config.data.samples_per_problem or 1) == (4 if "coder" in name else 1)
         assert (config.model.policy == "unset") == (name == "paper/metamath-llama-8b")
 
 

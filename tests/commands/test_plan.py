@@ -106,7 +106,7 @@ def test_a_plan_needs_no_weights_and_gives_stages_modes_disk_and_cost(capsys):
 def test_a_probe_measures_lengths_the_solve_rate_and_the_speed(llama, monkeypatch):
     tiny.replace_grader(monkeypatch, lambda texts: [n % 4 == 0 for n in range(len(texts))])
     options = [f"--model.policy={llama}", "--data.problems=arithmetic:150", "--data.max_new_tokens=3"]
-    probed = plan(*options, "--data.validation_problems=arithmetic:validation:9", "--probe=8")
+    probed = plan(*options, "--data.validation_problems=arithmetic:validation:9", "--probe=8", "--data.recipe=Verified")
     assert probed["measured"][1:] == ["responses of 3 tokens", "25% of samples right", "the speed of one device"]
     assert re.match("Of 8 sampled responses, 2 were right and . were cut off.*Raise data.max_new", probed["probe"])
     assert probed["fits"] and probed["stages"][0]["tokens"] == pytest.approx(450, rel=0.2)

@@ -94,7 +94,8 @@ def test_other_weights_are_refused_also_if_they_come_with_a_restart(llama, model
 def test_a_later_round_is_refused_until_the_server_holds_its_weights(llama, capsys):
     with Server(llama) as mock:
         mock.dev_mode = False
-        options = [f"--model.policy={llama}", "--data.problems=arithmetic:8", "--data.max_new_tokens=12"]
+        options = [f"--model.policy={llama}", "--data.problems=arithmetic:12", "--data.max_new_tokens=12"]
+        options += ["--data.reward=LogitsReward", "--model.warmup_ratio=0", "--model.nll_weight=1"]
         options += ["--model.learning_rate=2e-5", "--trainer.precision=32-true", f"--data.server={mock.url}"]
         with pytest.raises(SystemExit):
             main(command := ["fit", *options, "--data.rounds=2", "--ckpt_path=last"])

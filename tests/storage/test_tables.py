@@ -75,9 +75,7 @@ def test_an_ambiguous_or_broken_file_is_refused_with_the_cause(name, content, me
 
 def test_a_hub_data_set_is_read_by_config_and_split(monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        "cgpo_lightning.storage.tables.load_dataset", lambda *args, split: calls.append((*args, split)) or RECORDS
-    )
+    monkeypatch.setattr("datasets.load_dataset", lambda *args, split: calls.append((*args, split)) or RECORDS)
     for source in ("owner/name", "owner/name:test", "owner/name:main:test"):
         assert len(read_problems(source)) == 3
     assert calls == [("owner/name", "train"), ("owner/name", "test"), ("owner/name", "main", "test")]

@@ -56,7 +56,10 @@ def test_a_file_of_trees_keeps_the_pair_columns_and_is_read_back_whole(llama):
     for index in range(len(rows)):
         np.testing.assert_array_equal(stored[index].reference, data.store[index].reference)
     CGPODataModule(llama, pairs=data.run.pairs).build("again.jsonl")
-    assert tiny.fit(llama, "again.jsonl", max_steps=1).trainer.datamodule.store.digest == data.store.digest
+    assert (
+        tiny.fit(llama, "again.jsonl", {"nll_weight": 1}, max_steps=1).trainer.datamodule.store.digest
+        == data.store.digest
+    )
     for source in (str(data.run.folder), "again.jsonl"):
         report(source)
 

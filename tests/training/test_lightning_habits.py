@@ -190,7 +190,7 @@ def test_early_stopping_watches_the_validation_loss(fit):
 
 def test_a_notebook_strategy_is_refused_before_any_work(policy, precision):
     script = f"import tiny; tiny.fit({policy!r}, [], strategy='ddp_notebook', devices=2, precision={precision!r})"
-    assert "CGPOError: trainer.strategy=ddp_notebook" in tiny.finish(tiny.start("-c", script), code=1)
+    assert "CGPOError: trainer.strategy=ddp_notebook" in tiny.finish(tiny.start("-c", script, cold=True), code=1)
     assert not Path("runs").exists()
 
 

@@ -1,6 +1,7 @@
 """Pair files: their summary, and writing them."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -73,7 +74,7 @@ class Summary:
         total, advice = sum(self.solved.values()), []
         if self.responses and (self.cut_off or 0) > self.responses / 2:
             advice.append("Most responses were cut off before their end. Raise data.max_new_tokens.")
-        if self.solved.get("never", 0) > 0.9 * total:
+        if self.solved.get("never", 0) > 0.9 * total and self.kept < 0.1 * (self.problems or math.inf):
             advice.append("Few problems were solved. Add solutions or easier problems, or allow more tries.")
         elif self.solved.get("always", 0) > 0.9 * total:
             advice.append("Nearly every problem is solved already. Add harder ones.")

@@ -1,10 +1,11 @@
 """The `report` verb: one pass over the pairs, and one self-contained page."""
 
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 lazy import pyarrow as pa
-lazy from jinja2 import Environment, PackageLoader, StrictUndefined
+lazy from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.run import Run
@@ -59,6 +60,16 @@ def _without_replays(batch: pa.RecordBatch, stats: PairStatistics) -> pa.RecordB
     return kept.set_column(kept.schema.get_field_index("pair"), "pair", numbers)
 
 
+@cache
+def _page() -> Template:
+    loader = PackageLoader(__package__, "assets")
+    templates = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters["number"] = lambda value, spec=",": format(value, spec).replace("-", "−")
+    return templates.get_template("page.html")
+
+
 def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
     run = read_run(Run(source)) if source.is_dir() else RunContents()
     files = Run(source).all_pairs() if source.is_dir() else [pairs]
@@ -81,15 +92,7 @@ def _render(source: Path, pairs: Path, errors: FirstErrors | None) -> str:
     if errors:
         require(stats.built, f"--first_errors needs confidences, and {pairs} has none. Use pairs from `cgpo build`.")
         require(errors.placed, f"{errors.source} marks no response in {pairs}. Check that it was made for these pairs.")
-    templates = Environment(
-        loader=PackageLoader(__package__, "assets"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters["number"] = lambda value, spec=",": format(value, spec).replace("-", "−")
-    return templates.get_template("page.html").render(
+    return _page().render(
         name=source.resolve().name,
         hidden=HIDDEN,
         is_run=source.is_dir(),
