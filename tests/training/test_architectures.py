@@ -114,6 +114,18 @@ def test_the_plain_paths_memory_is_known_within_a_fifth(models, kind, capsys):
     assert "It takes the plain path, since it" in capsys.readouterr().out.partition("billion weights")[2]
 
 
+def test_training_goes_on_where_compiling_fails(llama, monkeypatch, capsys):
+    def fail(*_):
+        raise RuntimeError("no luck")
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: compile(forward, backend=fail))
+    monkeypatch.setattr("cgpo_lightning.callbacks.checks.missing_compiler", lambda _: None)
+    tried, plain = (tiny.fit(llama, PAIRS, {"compile": compiles}, max_steps=1) for compiles in (True, False))
+    assert tiny.relative_error(tiny.weights(tried), tiny.weights(plain)) == 0
+    assert "".join(capsys.readouterr()).count("so training goes on without") == 1
+
+
 def test_one_element_of_a_slurm_array_is_requeued_alone(monkeypatch):
     for name, value in (("JOB_ID", "7"), ("ARRAY_JOB_ID", "7"), ("ARRAY_TASK_ID", "3")):
         monkeypatch.setenv(f"SLURM_{name}", value)

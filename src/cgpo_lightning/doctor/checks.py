@@ -77,6 +77,7 @@ class Checks:
     def compiling(self) -> str:
         model = self._load(48, compile=True, activation_checkpointing=True)
         self._against_plain(model, 48, self.pairs[:5])
+        within(not model.compiled, 0, "the number of failed compilations")
         with torch.compiler.set_stance("fail_on_recompile"):
             return self._against_plain(model, 48, self.pairs[5:]) + ", and no recompilation at a new length"
 
@@ -92,6 +93,8 @@ class Checks:
                 sampler.stepper.steps_before_compiling = 0 if compiled else sys.maxsize
                 decoding = Decoding(stop_ids=frozenset(), temperature=1)
                 completions = sampler.sample(requests, decoding) + sampler.sample(requests[:4], decoding)
+            fell_back = (bool(sampler.stepper.graphs), sampler.stepper.compiled) != (graphs, compiled)
+            within(fell_back, 0, "the number of failed captures and compilations")
             for request, done in zip(requests + requests[:4], completions, strict=True):
                 within(abs(len(done.ids) - request.max_new_tokens), 0, "the error in a length")
                 expected = self._plain_logprobs(plain, list(request.prompt_ids), done.ids).cpu()

@@ -34,7 +34,8 @@ class Graphs:
     def call(self, key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
         if (key := (key, *(tensor.shape for tensor in inputs))) in self.graphs:
             graph, static_inputs, outputs = self.graphs[key]
-            torch._foreach_copy_(static_inputs, inputs)
+            for static, tensor in zip(static_inputs, inputs, strict=True):
+                static.copy_(tensor)
             graph.replay()
             return [tensor.clone() for tensor in outputs]  # the graphs share their memory
         results = function(*inputs)  # this call's own work, and the warm-up that a capture needs

@@ -6,6 +6,7 @@ stay in fp32, and autocast is not used.
 """
 
 import zlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 lazy from peft import LoraConfig, get_peft_model
+lazy from torch._dynamo.exc import BackendCompilerFailed
+lazy from torch._inductor.exc import InductorError
 
-from cgpo_lightning.errors import require
+from cgpo_lightning.errors import first_line, require
+from cgpo_lightning.log import log
 from cgpo_lightning.models.backbone import PLAIN, LanguageModel, ModelInput
 from cgpo_lightning.models.footprint import Shape, WeightCounts
 from cgpo_lightning.models.memory import free_memory
@@ -87,11 +91,25 @@ class TrainableModel(LanguageModel):
         self.compiled = self.on_tree and options.compiles_on(placement.device.type)
         for block in self.blocks:
             if self.compiled:
-                block.forward = torch.compile(block.forward, dynamic=True, options=_COMPILE)  # type: ignore[method-assign]
+                block.forward = self._compile(block.forward)  # type: ignore[method-assign]
             if options.activation_checkpointing and not frozen:  # transformers' own does nothing in eval mode
                 block.forward = partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
         self._choose_budget()
         self._as_loaded, self.start_checksums = self.checksums(), dict[str, int]()
+
+    def _compile(self, eager: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = torch.compile(eager, dynamic=True, options=_COMPILE)
+
+        def forward(*arguments: Any, **keywords: Any) -> Any:
+            if self.compiled:
+                try:
+                    return compiled(*arguments, **keywords)
+                except (BackendCompilerFailed, InductorError) as error:
+                    log.warning("Compiling failed (%s), so training goes on without.", first_line(error))
+                    self.compiled = False
+            return eager(*arguments, **keywords)
+
+        return forward
 
     def move(self, placement: Placement, ranks: Ranks, mesh: Any) -> None:
         """Serve a Trainer other than the one, if any, for which the weights were loaded."""
