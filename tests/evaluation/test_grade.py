@@ -49,7 +49,13 @@ def test_spreadsheet_with_named_columns_and_an_old_verdict(tmp_path):
     source.write_bytes("\ufeffGold;Output;Correct\r\n1,000;The answer is 1000;FALSE\r\n".encode())
     grade(str(source), str(tmp_path / "out.jsonl"), response_column="Output", answer_column="Gold")
     assert load(tmp_path / "out.jsonl") == [
-        {"Gold": "1,000", "Output": "The answer is 1000", "input_Correct": "FALSE", "correct": True}
+        {
+            "Gold": "1,000",
+            "Output": "The answer is 1000",
+            "input_Correct": "FALSE",
+            "correct": True,
+            "response_column": "output",
+        }
     ]
 
 

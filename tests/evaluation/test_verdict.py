@@ -1,5 +1,6 @@
 """No luck, collapse, leak or stale verdict is called a gain."""
 
+import functools
 import json
 import re
 import sys
@@ -18,6 +19,8 @@ from cgpo_lightning.cli import main
 from cgpo_lightning.evaluation import answering
 from cgpo_lightning.evaluation.results import Results
 from cgpo_lightning.evaluation.verdict import judge
+from cgpo_lightning.grading import Grader
+from cgpo_lightning.problems.checker import CheckedRow
 from cgpo_lightning.problems.columns import (
     RESPONSE_COLUMNS,
     VERDICT_COLUMNS,
@@ -115,7 +118,7 @@ def test_the_bare_command_holds_problems_out_and_test_problems_decide(llama, mon
     script(monkeypatch, rambles, knows, knows, knows, knows)
     test = tiny.write_jsonl("test.jsonl", COLOURS[150:])
     run, outcome = fit(llama, f"--data.test_problems={test}", train=COLOURS[:160], validation=None)
-    assert (outcome["kind"], outcome["test"]["kind"], outcome["beats_start"]) == ("better", "unclear", False)
+    assert (outcome["difference"]["value"], outcome["kind"], outcome["beats_start"]) == (1, "unclear", False)
     assert (outcome["after"]["problems"], outcome["test"]["after"]["problems"]) == (20, 50)
     trained = {text for path in run.glob("pairs*") for text in pq.read_table(path)["question"].to_pylist()}
     measured = {row["question"] for path in run.glob("accuracy/*before.jsonl") for row in tiny.read_jsonl(path)}
@@ -138,11 +141,12 @@ def test_leaks_are_dropped_and_near_twins_are_shown(llama, capsys):
         COLOURS[100] | {"system": "Be brief."},
         COLOURS[101] | {"question": "which colour is  box 101"},
         COLOURS[102] | {"question": "Question: Which colour is box 102?\nAnswer:"},
+        {"question": "Please solve Which colour is box 103?", "answer": "It is dark.\n#### Black"},
     ]
     run, outcome = fit(
         llama, train=[*COLOURS[:4], *leaks, {"question": story.format(8), "answer": "blue"}], validation=validation
     )
-    assert "3 held out for validation" in capsys.readouterr().out and "Near-twins: 1 of" in outcome["note"]
+    assert "4 held out for validation" in capsys.readouterr().out and "Near-twins: 1 of" in outcome["note"]
     assert f"worded much like: {story.format(8)}" in (run / "report.html").read_text()
 
 
@@ -209,6 +213,45 @@ def test_cached_verdicts_end_with_an_edit_to_a_file_that_the_checker_reads(monke
     main(["compare", "no.jsonl", "yes.jsonl"])
     printed = capsys.readouterr().out
     assert "different verdicts on the same response, in 20 cases" in printed and "Accuracy rose" not in printed
+
+
+def test_a_file_that_a_checker_reads_only_once_counts_for_all_its_verdicts():
+    table = functools.cache(lambda path: Path(path).read_text())
+
+    def check(response, row):
+        return table("table.txt") == "yes"
+
+    def verdict(**options):
+        with Grader(**options) as grader:
+            return grader.grade(["red"], [CheckedRow(check, COLOURS[0], "")])
+
+    Path("table.txt").write_text("yes")
+    assert verdict(cached=False) == verdict() == [True] and list(Path("cache").glob("*/verdicts-*/*"))
+    Path("table.txt").write_text("no")
+    table.cache_clear()
+    assert verdict() == [False]
+
+
+def test_a_checkers_gold_may_be_named_response_or_be_the_same_in_every_row(monkeypatch, capsys):
+    name = checker(monkeypatch, "def check(response, row):\n    return response == row['response']\n")
+    Path("config.yaml").write_text("a: !ENV unrelated")
+    for side, right in (("base", 4), ("other", 36)):
+        rows = [
+            {"question": f"q{n}", "answer": "24", "response": str(n % 8), "long": "x" * 70 + str(n % 2)}
+            for n in range(40)
+        ]
+        tiny.write_jsonl(
+            "in.jsonl", [row | {"output": row["response"] if n < right else "9"} for n, row in enumerate(rows)]
+        )
+        main(
+            ["grade", "--responses=in.jsonl", f"--output={side}.jsonl", f"--checker={name}", "--response_column=output"]
+        )
+    main(["compare", "base.jsonl", "other.jsonl", "--by=long"])
+    printed = capsys.readouterr().out
+    assert "Accuracy rose" in printed and printed.count("(20)") == 4
+    ours = {"problem_id": "1", "settings": {}, "response": "A", "input_response": "A"}
+    main(["grade", f"--responses={tiny.write_jsonl('in.jsonl', [ours])}", "--output=out.jsonl", f"--checker={name}"])
+    assert tiny.read_jsonl("out.jsonl")[0]["correct"]
 
 
 def test_problems_with_no_verdict_are_no_gain(capsys):

@@ -17,6 +17,7 @@ lazy from cgpo_lightning.problems.columns import as_given
 lazy from cgpo_lightning.storage.tables import read_rows
 
 Table = list[list[str]]
+Groups = list[tuple[str, set[str]]]
 MOST_VALUES = 1000
 
 
@@ -61,7 +62,7 @@ def compare(
             f"{name}: they range from {min(scores):.1%} to {max(scores):.1%}. "
             "The intervals cover the choice of problems, and not that of seeds."
         )
-    table = _table(everything, names, _groups(first, by) if by else {})
+    table = _table(everything, names, _groups(first, by) if by else [])
     notes += ["With a row for each value, some small p-values are expected by luck."] * bool(by)
     print(_as_text(table), "", *notes, sep="\n")
     if markdown:
@@ -105,8 +106,8 @@ def _names(paths: Sequence[Path], labels: Sequence[str]) -> list[str]:
     return next((names for names in (labelled, stems) if len(set(names)) == len(names)), list(map(str, paths)))
 
 
-def _groups(base: Results, column: str) -> dict[str, set[str]]:
-    """The problems that have each value."""
+def _groups(base: Results, column: str) -> Groups:
+    """A label for each value, and the problems that have it."""
     groups, name = defaultdict(set), column.strip().lower()
     for position, row in enumerate(read_rows(base.path)):
         given = as_given(row)
@@ -114,19 +115,18 @@ def _groups(base: Results, column: str) -> dict[str, set[str]]:
         groups[" ".join(str("" if value is None else value).split())].add(row_id(row, position))
     require(any(groups), f"by={column}: {base.path} has no such column. It has: {', '.join(row)[:200]}.")
     require(len(groups) <= MOST_VALUES, f"by={column} has over {MOST_VALUES:,} values. Name a column with fewer.")
-    ordered = sorted(groups, key=_order)
-    return {f"  {column}={value[:60]} ({len(groups[value]):,})": groups[value] for value in ordered if value} | (
-        {f"  no {column} ({len(groups['']):,})": groups[""]} if "" in groups else {}
-    )
+    return [
+        (f"  {column}={value[:60]} ({len(groups[value]):,})", groups[value]) for value in sorted(groups, key=_order)
+    ]
 
 
-def _table(everything: Sequence[Results], names: Sequence[str], groups: dict[str, set[str]]) -> Table:
+def _table(everything: Sequence[Results], names: Sequence[str], groups: Groups) -> Table:
     base = everything[0]
     table = [["Results", "Accuracy (%)", "95% interval", "Difference", "Paired 95% interval", "p-value", "Cut off"]]
     for name, results in zip(names, everything, strict=True):
         cut_off = "" if results.cut_off is None else f"{results.cut_off:,}"
         table.append([name, *_figures(base, results, set(base.outcomes)), cut_off])
-        table += ([value, *_figures(base, results, problems), ""] for value, problems in groups.items())
+        table += ([value, *_figures(base, results, problems), ""] for value, problems in groups)
     return table if any(results.cut_off is not None for results in everything) else [row[:-1] for row in table]
 
 

@@ -25,6 +25,7 @@ class Response:
     row: Row
     text: str
     gold: Gold
+    column: str = "response"
 
 
 def grade(
@@ -79,10 +80,7 @@ def check_tests(gold: Gold, where: str, last_checked: Gold | None) -> Gold | Non
 def _read(source: str, response_column: str, task: Task) -> Iterator[Response]:
     for position, row in enumerate(read_rows(source)):
         column = row.column([response_column.strip().lower()], remedy="Name the responses' column as response_column.")
-        given = as_given(row)
-        if task.checker and given.get(column) is row[column]:  # or it could compare the response with itself
-            given = Row(without_columns(given.original, column), row.where)
-        gold = task.gold(given)
+        gold = task.gold(_for_a_checker(row, column) if task.checker else as_given(row))
         require(
             gold,
             f"{row.where}: nothing to grade against. Fill in `{task.answer_column or 'answer'}`, set "
@@ -90,13 +88,24 @@ def _read(source: str, response_column: str, task: Task) -> Iterator[Response]:
         )
         require_judgeable(gold, row.where)
         if not isinstance(row[column], list):
-            yield Response(row, row.text(column) or "", gold)
+            yield Response(row, row.text(column) or "", gold, column)
             continue
         require(row[column], f"{row.where}: `{column}` is an empty list. Give it a response, or delete the row.")
         for sample, response in enumerate(row[column]):  # the results have a row for each
             own = set_aside(without_columns(row.original, column), ("sample", "problem_id"))
             one = Row(own | {column: response, "sample": sample, "problem_id": row_id(row, position)}, row.where)
-            yield Response(one, one.text(column) or "", gold)
+            yield Response(one, one.text(column) or "", gold, column)
+
+
+def _for_a_checker(row: Row, column: str) -> Row:
+    """The user's own row. It lacks the response, or a checker could compare that with itself."""
+    given = as_given(row)
+    cells = dict(given.original)
+    if given is row or f"input_{column}" not in row:
+        cells = without_columns(cells, column)
+    if "settings" in row and "input_answer" in given:  # `evaluate` wrote the answer that it read in its place
+        cells["answer"] = cells.pop(next(name for name in cells if name.lower() == "input_answer"))
+    return Row(cells, row.where)
 
 
 def _validate(responses: Iterator[Response]) -> tuple[int, int]:
@@ -117,6 +126,7 @@ def _graded_rows(responses: Iterator[Response], grader: Grader, bar: Progress) -
         verdicts = grader.submit([response.text for response in batch], golds).in_full()
         for index, (response, added) in enumerate(zip(batch, grading_columns(golds, verdicts), strict=True)):
             added |= {"timed_out": True} if index in grader.timed_out else {}
+            added |= {"response_column": response.column} if response.column != "response" else {}
             yield set_aside(without_verdict(response.row.original), VERDICT_COLUMNS) | added
         bar.update(len(batch))
 

@@ -54,13 +54,13 @@ class Results:
         if "gold_id" in row and isinstance(row.get("score", ""), float | None):
             self.scores.append(row["score"])
             self.unjudged.update([problem] * (row["score"] is None))
-        if isinstance(response := row.get("response"), str):
+        if isinstance(response := row.get(str(row.get("response_column", "response"))), str):
             self.responses[response.strip()] += 1
             self.verdicts |= {} if problem in self.unjudged else {(problem, response): bool(correct)}
         with suppress(CGPOError):  # another program's `answer` may be anything
             if gold := row.text("gold_id") or ((read := Task().gold(row)) and _gold_id(read)):
                 self.golds.setdefault(problem, set()).add(gold)
-            if answer := row.text("answer"):
+            if not str(gold).startswith("row") and (answer := row.text("answer")):  # a checker may mean anything by it
                 self.answers[problem] = answer.strip().casefold()
         if (was_cut_off := read_flag(row, "cut_off")) is not None:
             self.cut_off = (self.cut_off or 0) + was_cut_off

@@ -1,6 +1,7 @@
 """The options of the run behind a results file, by which `compare` labels, pools and plots it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,9 @@ def option_value(results: Results, option: str) -> str:
 def differing_options(everything: Sequence[Results]) -> list[dict[str, Any]]:
     """For each one, its values of the options in which the runs differ. All are empty if a run is not found."""
     paths = list(map(_run_config, everything))
-    configs = [flattened(_read(path)) if path and all(paths) else {} for path in paths]
+    configs: list[dict[str, Any]] = [{} for _ in paths]
+    with suppress(CGPOError):  # a file of that name may be another program's
+        configs = [flattened(_read(path)) if path and all(paths) else {} for path in paths]
     names = dict.fromkeys(name for config in configs for name in config if not name.startswith(_NO_EFFECT))
     differing = [name for name in names if any(config.get(name) != configs[0].get(name) for config in configs)]
     if "seed_everything" in differing and all(c.get("data.seed") in (None, c.get("seed_everything")) for c in configs):

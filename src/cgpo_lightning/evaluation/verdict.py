@@ -124,8 +124,9 @@ class Outcome:
 
     def record(self) -> dict[str, Any]:
         """As outcome.json holds it."""
-        said = {"kind": self.kind, "verdict": self.verdict, "text": str(self), "beats_start": self.beats_start}
-        said["significantly_worse"] = self.difference.significantly_worse
+        final = self.test or self
+        said = {"kind": final.kind, "verdict": final.verdict, "text": str(self), "beats_start": self.beats_start}
+        said["significantly_worse"] = final.difference.significantly_worse
         return asdict(self) | said | {"test": self.test and self.test.record()}
 
     @classmethod

@@ -7,7 +7,8 @@ import os
 import signal
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -22,6 +23,8 @@ from cgpo_lightning.storage.cache import cache_root, digest, entry
 
 Verdict = float | dict[str, float] | None
 """A score, or named scores of which `score` counts, or None for no verdict."""
+_READ = defaultdict[Hashable, dict[str, str]](dict)
+"""The files that each checker has read in this process. It may have kept their content for later calls."""
 FIRST_PAUSE = 1.0  # seconds before the first retry; each later pause is twice as long
 
 
@@ -36,7 +39,7 @@ class Checking:
         self.checker, self.identity = checker, identity
         self.options = options_of(checker)
         self._slots = asyncio.Semaphore(self.options.concurrency)
-        self._noted: set[str] = set()
+        self._noted: set[tuple[str, str]] = set()
         self._calls: dict[str, Future[Verdict]] = {}
         self._known: dict[str, Verdict] = {}
         self._file = identity and entry(cache_root(cache_dir), "verdicts", identity) / uuid.uuid4().hex
@@ -97,10 +100,12 @@ class Checking:
                 f"({first_line(error)}) on the response {response[:80]!r}. Have it return False for a response that "
                 f"it cannot read, and None when it cannot judge.{keep if self.identity else ''}"
             ) from error
-        for name in names - self._noted:
-            self._noted.add(name)
-            self.files[name] = file_state(name)
-            self._store(name, self.files[name])
+        read = _READ[self.checker if isinstance(self.checker, Hashable) else id(self.checker)]
+        read |= {name: file_state(name) for name in names}
+        for name, state in list(read.items() - self._noted):
+            self._noted.add((name, state))
+            self.files[name] = state
+            self._store(name, state)
 
     def _store(self, key: str, value: Verdict | str) -> None:
         if self._file:

@@ -17,7 +17,7 @@ RESPONSE_COLUMNS = (
     "template",
     "settings",
 )
-VERDICT_COLUMNS = ("grader", "gold_id", "correct", "score", "named_scores", "timed_out")
+VERDICT_COLUMNS = ("grader", "gold_id", "correct", "score", "named_scores", "timed_out", "response_column")
 _PREFIX = "input_"
 
 

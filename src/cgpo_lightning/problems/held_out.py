@@ -8,17 +8,18 @@ from functools import cached_property
 
 from cgpo_lightning.problems.problem import Problem
 
-_BOUNDARY = re.compile(r"(?<=[.?!:])\s|[\n。？！]|<\|[^<>]{1,40}\|>|</?[a-z_]{1,20}>|\[/?INST\]")
+_BOUNDARY = re.compile(r"(?<=[.?!:])\s|\s(?=[A-Z])|[\n。？！\"]|\*\*\s|<\|[^<>]{1,40}\|>|</?[a-z_]{1,20}>|\[/?INST\]")
+_PUNCTUATION = re.compile(r"[.,](?!\d)|[?:;…]|(?<!\d)!")
 _LEAST_CHARACTERS = 10  # of a question that is looked for inside longer prompts
 _TWIN_SHARE = 0.7
 _COMMON = 10  # a phrase that more held-out problems than this have is boilerplate
 
 
 def sentences(problem: Problem) -> tuple[str, ...]:
-    """The conversation without its system message, letter case, spacing and closing punctuation."""
+    """The conversation without its system message, letter case, spacing and punctuation."""
     turns = [message["content"] for message in problem.earlier_messages or () if message["role"] != "system"]
     parts = (part for text in (*turns, problem.question) for part in _BOUNDARY.split(text))
-    return tuple(filter(None, (re.sub(r"(?:[.?:,;…]|(?<!\d)!)+$", "", _squeezed(part)) for part in parts)))
+    return tuple(filter(None, (_squeezed(_PUNCTUATION.sub("", part)) for part in parts)))
 
 
 def _squeezed(text: str) -> str:
@@ -84,8 +85,14 @@ def _is_one_of(problem: Problem, copies: list[Problem], *, is_whole: bool = Fals
     """What else the prompts hold may be the problem itself. Different answers show that, or a question that repeats."""
     copies = [copy for copy in copies if not problem.fields or _values(copy) == _values(problem)]
     systems = set(map(_system, copies))
-    agrees = any(not (problem.answer and copy.answer) or problem.answer == copy.answer for copy in copies)
+    agrees = any(_may_agree(problem.answer, copy.answer) for copy in copies)
     return (is_whole and _system(problem) in systems) or (agrees and len(systems) == 1)
+
+
+def _may_agree(*answers: str | None) -> bool:
+    """One may be missing, be spelled in another way, or come at the end of its working."""
+    short, long = sorted((re.sub(r"\.0+\b|\W", "", (answer or "").casefold()) for answer in answers), key=len)
+    return long.endswith(short)
 
 
 def near_twins(held_out: Sequence[Problem], training: Iterable[Problem]) -> list[tuple[Problem, Problem]]:

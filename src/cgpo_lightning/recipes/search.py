@@ -119,6 +119,8 @@ class Search(Recipe):
         order = random.Random(options.seed).sample(prompts, len(prompts))
         todo = order[turn::shares] if turn < shares else random.Random(number).sample(order, len(order))
         todo = [prompt for prompt in todo if not (prompt.problem.id in known and known[prompt.problem.id].right)]
+        if not todo:
+            return
         spent = sum(read_summary(path).generated_tokens or 0 for path in tools.earlier)
         budget = options.budget and (options.budget - spent) / (len(searching) - turn)
         tools.summary.budget = None if budget is None else round(budget)
