@@ -15,7 +15,7 @@ _EXAMPLE = {"plan": "--gpu h100", "build": "--output pairs.jsonl", "validate": "
 _SECTIONS = {
     "Required, here or in a config": "model.policy data.problems output!",
     "The plan": "gpu gpus price probe",
-    "Data": "data.validation_problems data.checker data.reward data.template data.max_new_tokens "
+    "Data": "data.validation_problems data.test_problems data.checker data.reward data.template data.max_new_tokens "
     "data.solution_column data.budget data.server",
     "Training": "model.learning_rate model.beta model.lora_rank trainer.max_epochs",
     "The run": "config ckpt_path trainer.default_root_dir trainer.devices seed_everything",

@@ -23,6 +23,7 @@ _NO_RESULT = "These exported weights have not been measured. `cgpo evaluate` and
 _DEFAULTS = {
     **{f"model.{field.name}": field.default for field in fields(ModelOptions)},
     **{f"data.{field.name}": field.default for field in fields(DataOptions)},
+    "data.recipe.forks": True,
     **{"model": "CGPOModule", "seed_everything": 42, "trainer.max_steps": -1, "trainer.callbacks": []},
     **{"trainer.gradient_clip_val": 1.0, "trainer.gradient_clip_algorithm": "norm", "trainer.precision": "bf16-mixed"},
     **{"trainer.check_val_every_n_epoch": 1, "trainer.limit_val_batches": 1.0, "trainer.val_check_interval": "1.0"},
