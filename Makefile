@@ -18,4 +18,6 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	@# pip would compile on one core. Some libraries ship files that are not meant to compile.
+	$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib src || true
 	touch $@
