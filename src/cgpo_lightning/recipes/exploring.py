@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from cgpo_lightning.grading import Grader, Verdicts
 from cgpo_lightning.pairs.schema import IDS
-from cgpo_lightning.recipes.prompts import Prompt
+from cgpo_lightning.recipes.prompts import Prompt, response_ids
 from cgpo_lightning.sampling.interface import Alternatives, Completion, Decoding, Request
 from cgpo_lightning.sampling.responder import Responder
 from cgpo_lightning.storage.shards import Advance
@@ -36,6 +36,8 @@ class Start:
     """The tokens that it begins with. To fork a response, give its start and then another token."""
     priority: float = 0
     """Of the requests of all problems, the lowest goes first. This decides which are made before the budget ends."""
+    text: str = ""
+    """Text that follows the ids."""
 
 
 @dataclass
@@ -47,6 +49,8 @@ class Response:
     """The grader's. A response that was cut off scores 0, since it would teach the model not to finish."""
     alternatives: list[Alternatives] = field(default_factory=list)
     """For each token after the given ones. Only the explorer sees these, since they are not stored."""
+    pieces: list[str] = field(default_factory=list)
+    """Each token's text. These are not stored either."""
 
     @property
     def right(self) -> bool:
@@ -132,7 +136,7 @@ class Exploration:
     def _settle(self) -> None:
         tree, verdicts = self.grading.popleft()
         response = tree.responses[-1]
-        response.score = verdicts.scores()[0] or 0
+        response.score, response.pieces = verdicts.scores()[0] or 0, self.responder.token_texts(response.ids)
         self._ask(tree, response)
 
     def _ask(self, tree: _Tree, last: Any) -> None:
@@ -141,5 +145,9 @@ class Exploration:
         except StopIteration:
             self.advance(1)
             return
-        tree.responses.append(Response(list(start.ids), given=len(start.ids)))
+        ids, prompt = list(start.ids), tree.prompt
+        if start.text:
+            text = self.responder.continuation_text(prompt.ids, ids) + start.text
+            ids = response_ids(prompt.problem, prompt.ids.tolist(), text, self.responder)
+        tree.responses.append(Response(ids, given=len(ids)))
         self._go_on(tree, start.priority)

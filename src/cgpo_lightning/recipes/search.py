@@ -4,11 +4,10 @@ The search is best-first. It forks a wrong response where the model gave up leas
 trains on what it found, and fills up with the earlier finds that have been trained on least.
 """
 
-import heapq
 import math
 import random
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,8 +16,9 @@ import pyarrow.parquet as pq
 from cgpo_lightning.errors import require
 from cgpo_lightning.grading import require_gradable
 from cgpo_lightning.pairs.files import read_summary
+from cgpo_lightning.recipes.best_first import BestFirst
 from cgpo_lightning.recipes.corpus import Corpus
-from cgpo_lightning.recipes.exploring import Response, Start
+from cgpo_lightning.recipes.exploring import Response
 from cgpo_lightning.recipes.interface import Draft, Recipe
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.prompts import Prompt
@@ -27,7 +27,6 @@ from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.recipes.work import Decode, Lengths, Train, Work
 
 _ALTERNATIVES = 4
-_COST_OF_A_TRY = 0.5  # in nats. Without it, a few problems with flat distributions would take the whole budget.
 _TRIES, _TRIES_ON_A_BUDGET = 6, 32
 _MOST_PASSES = 4
 _LEAST_ROWS = 256  # that a round trains on, counting passes. Fewer would be too few steps to learn anything.
@@ -42,6 +41,9 @@ class Search(Recipe):
 
     forks: bool = True
     """Set to false to sample each try afresh, which is rejection sampling in the same loop."""
+
+    checks_sums: bool = True
+    """Where the answer is a number, a false written sum is corrected, and a response that has one is not right."""
 
     reads: ClassVar = {"budget", "solution_column"}
     compares: ClassVar = False
@@ -126,7 +128,9 @@ class Search(Recipe):
         tools.summary.budget = None if budget is None else round(budget)
         # Problems that the search has failed on twice are sampled instead.
         samples = not self.forks or turn > shares
-        explorer = _Explorer(_TRIES_ON_A_BUDGET if budget else _TRIES, not samples, _entry_priorities(todo))
+        # First tries are spread among the cheap forks. If all went first, a small budget would make no fork at all.
+        entries = {prompt.problem.id: 2 * place / len(todo) for place, prompt in enumerate(todo)}
+        explorer = BestFirst(_TRIES_ON_A_BUDGET if budget else _TRIES, not samples, self.checks_sums, entries)
         decoding = {} if samples else {"temperature": 0, "alternatives": _ALTERNATIVES}
         explored = [found for found in tools.explore(explorer, todo, budget=budget, **decoding) if found[1]]
         tools.summary.count_solved([response.right for response in responses] for _, responses in explored)
@@ -148,32 +152,3 @@ class Search(Recipe):
 def search_rounds(rounds: int, has_solutions: bool) -> range:
     """Solutions have the first round to themselves, and the last quarter of the rounds only trains."""
     return range(has_solutions and rounds > 1, rounds - rounds // 4)
-
-
-def _entry_priorities(prompts: Sequence[Prompt]) -> dict[str, float]:
-    """First tries are spread among the cheap forks. If all went first, a small budget would make no fork at all."""
-    return {prompt.problem.id: 2 * place / len(prompts) for place, prompt in enumerate(prompts)}
-
-
-@dataclass(frozen=True)
-class _Explorer:
-    tries: int
-    forks: bool
-    entries: dict[str, float]
-
-    def __call__(self, prompt: Prompt) -> Generator[Start, Response]:
-        """A fork's cost is the log-probability that it gives up, plus the cost of the response that it leaves."""
-        untried: list[tuple[float, int, int, int]] = []
-        responses = [(yield Start(priority=self.entries[prompt.problem.id]))]
-        cost = 0.0
-        while not (last := responses[-1]).right and len(responses) < self.tries:
-            for position, alternatives in enumerate(last.alternatives, last.given):
-                for token in alternatives.keys() - {last.ids[position]}:
-                    heapq.heappush(untried, (cost + alternatives[token], position, token, len(responses) - 1))
-            start = []
-            if self.forks:
-                if not untried:
-                    return
-                cost, position, token, parent = heapq.heappop(untried)
-                start = [*responses[parent].ids[:position], token]
-            responses.append((yield Start(start, cost + _COST_OF_A_TRY * len(responses))))

@@ -36,7 +36,9 @@ from cgpo_lightning.storage.shards import Advance, Rows, Stage, Workers, ids_dig
 @cache
 def _own_code() -> str:
     """A fingerprint knows this package's code only by name, and a stored search must not outlive a change to it."""
-    return digest([Path(__file__).with_name(name).read_bytes() for name in ("search.py", "exploring.py")])
+    return digest(
+        [Path(__file__).with_name(name).read_bytes() for name in ("best_first.py", "sums.py", "exploring.py")]
+    )
 
 
 @dataclass

@@ -1,0 +1,93 @@
+"""The default recipe's search on one problem: which response to ask for next, given those that were wrong."""
+
+import heapq
+import re
+from bisect import bisect_right
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from cgpo_lightning.grading.kinds import read_gold
+from cgpo_lightning.recipes.exploring import Response, Start
+from cgpo_lightning.recipes.prompts import Prompt
+from cgpo_lightning.recipes.sums import Sum, written_sums
+
+_COST_OF_A_TRY = 0.5  # in nats. Without it, a few problems with flat distributions would take the whole budget.
+
+
+@dataclass(frozen=True, order=True)
+class _Fork:
+    cost: float
+    """The log-probability that it gives up, plus the cost of the response that it leaves."""
+    position: int
+    token: int
+    parent: int
+
+
+@dataclass(frozen=True)
+class BestFirst:
+    tries: int
+    forks: bool
+    """If not, each try is a new sample."""
+    checks_sums: bool
+    entries: dict[str, float]
+    """The priority of each problem's first try."""
+
+    def __call__(self, prompt: Prompt) -> Generator[Start, Response]:
+        problem = prompt.problem
+        checks = self.checks_sums and problem.answer and read_gold(problem.answer, problem.question)[0] == "number"
+        untried, responses = list[_Fork](), list[Response]()
+        start, cost = Start(priority=self.entries[problem.id]), 0.0
+        while True:
+            responses.append(last := (yield start))
+            sums = list(written_sums("".join(last.pieces))) if checks else []
+            false = next((found for found in sums if found.correction), None)
+            if false or (checks and last.given and _guesses(last, responses[0])):
+                last.score = 0
+            if last.right or len(responses) == self.tries:
+                return
+            for position in _open_positions(last, sums, false):
+                alternatives = last.alternatives[position - last.given]
+                for token in alternatives.keys() - {last.ids[position]}:
+                    heapq.heappush(untried, _Fork(cost + alternatives[token], position, token, len(responses) - 1))
+            if false and (corrected := _corrected(last, false)) != replace(start, priority=0):
+                start = replace(corrected, priority=start.priority)  # it finishes the same try, so it waits no longer
+                continue
+            ids = []
+            if self.forks:
+                if not untried:
+                    return
+                fork = heapq.heappop(untried)
+                ids, cost = [*responses[fork.parent].ids[: fork.position], fork.token], fork.cost
+            start = Start(ids, cost + _COST_OF_A_TRY * len(responses))
+
+
+def _tokens(response: Response, found: Sum) -> range:
+    """Those that spell the sum's result."""
+    ends = list(accumulate(map(len, response.pieces)))
+    return range(bisect_right(ends, found.start), bisect_right(ends, found.end - 1) + 1)
+
+
+def _open_positions(response: Response, sums: list[Sum], false: Sum | None) -> Iterator[int]:
+    """Where a fork can help. A sum has only one true result, and all that follows a false one is lost."""
+    end = _tokens(response, false).start if false else len(response.ids)
+    settled = {position for found in sums for position in _tokens(response, found)}
+    generated = range(response.given, min(end, response.given + len(response.alternatives)))
+    return (position for position in generated if position not in settled)
+
+
+def _corrected(response: Response, false: Sum) -> Start:
+    """The response up to the end of that sum, made true. The next token stays, so that no more digits can follow."""
+    text, end = "".join(response.pieces), min(_tokens(response, false).stop + 1, len(response.ids) - 1)
+    return Start(text=f"{text[: false.start]}{false.correction}{''.join(response.pieces[:end])[false.end :]}")
+
+
+def _guesses(fork: Response, first: Response) -> bool:
+    """Whether the model works with sums, and this fork's last number is the result of none.
+
+    Without this rule, the search finds the right answer by trying other digits in its place.
+    """
+    text = "".join(fork.pieces).replace(",", "")
+    results = map(float, re.findall(r"=[ $\\]*-?(\d+(?:\.\d+)?)", text))
+    numbers = re.findall(r"\d+(?:\.\d+)?", text)
+    return any(written_sums("".join(first.pieces))) and not (numbers and float(numbers[-1]) in results)
