@@ -33,6 +33,9 @@ def drive(table, cells, requests, slots, steps):
         old = dict(cells)
         for source, target in admission.copies:
             cells |= {(target.number, n): old.get((source.number, n)) for n in range(size)}
+        for row, known in admission.remainders:
+            assert all(row.pages[n // size].holders == 1 for n in range(known, row.position))
+            cells |= {cell(row, n): row.context()[: n + 1].tolist() for n in range(known, row.position)}
         for row in list(scheduler.running):
             tokens = [*row.request.prompt_ids, *row.ids]
             assert [cells[cell(row, n)] for n in range(row.position)] == [tokens[:n] for n in range(1, len(tokens))]

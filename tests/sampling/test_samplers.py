@@ -11,8 +11,9 @@ from scipy.stats import chisquare
 from cgpo_lightning import CGPOError
 from cgpo_lightning.models.attention import FLASH_ATTN, TORCH_FLASH
 from cgpo_lightning.models.backbone import LanguageModel
+from cgpo_lightning.models.cpu import prepack
 from cgpo_lightning.sampling import bag_cache, decode, flash_cache, stepper
-from cgpo_lightning.sampling.draw import draw, top_tokens
+from cgpo_lightning.sampling.draw import draw, runners_up, top_tokens
 from cgpo_lightning.sampling.generate import GenerateLoop
 from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.sampling.kv_cache import KVCache
@@ -197,6 +198,44 @@ def test_bf16_with_prepacked_weights_stays_near_fp32_and_leaves_the_model_as_it_
         expected = tiny.plain_logprob(plain, request.prompt_ids, completion.ids).item()
         assert np.log(completion.confidences).sum() == pytest.approx(expected, abs=0.02 * len(completion.ids))
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
+def test_lean_blocks_change_no_token_in_fp32(models, monkeypatch, kind):
+    model, requests = tiny.fast_model(models(kind)), make_requests(6)
+    expected = make_sampler(model).sample(requests, DECODING)
+    monkeypatch.setattr(prepack, "PACKED_DTYPES", {torch.float32})
+    sampler = make_sampler(model)
+    assert_same(sampler.sample(requests, DECODING), expected)
+    assert (len(sampler.forwards) == len(model.blocks) + 1) == (kind != "gemma2")
+    calls = []
+    model.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    assert_same(make_sampler(model).sample(requests, DECODING), expected)
+    assert calls
+
+
+@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_start_that_leaves_a_stored_response_for_a_few_tokens_runs_only_those(models, monkeypatch, kind, flash):
+    prompt, sizes = list(range(50, 95)), []
+    requests = [Request([*prompt[:kept], *range(200, 200 + new)], 5, seed=new) for kept, new in ((45, 3), (37, 12))]
+    expected = make_sampler(tiny.fast_model(models(kind))).sample(requests, DECODING)
+    if flash:
+        flash_stand_in.install(monkeypatch, TORCH_FLASH)
+    sampler = decode.DecodeLoop(model := tiny.fast_model(models(kind)), page_size=8)
+    sampler.sample([Request([*prompt, 7, 7], 1, seed=0)], DECODING)
+    model.hf.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    assert_same(sampler.sample(requests, DECODING), expected)
+    assert sizes[:2] == [2 + 11, 2]
+
+
+@pytest.mark.parametrize("size", [4096, 320, 45])
+def test_the_runners_up_are_those_of_a_sort_and_a_greedy_tie_goes_to_the_lowest_id(size):
+    logits = torch.randn(20, size, generator=torch.Generator().manual_seed(size))
+    assert torch.equal(runners_up(logits, 4)[:, 0].long(), logits.argsort(descending=True)[:, :4])
+    coarse, zeros = logits.round(), torch.zeros(20, dtype=torch.int64)
+    tokens, _ = draw(coarse.clone(), zeros, zeros, Decoding(stop_ids=STOPS, temperature=0))
+    assert torch.equal(tokens, coarse.argmax(1))
 
 
 def test_a_finished_row_holds_no_one_up(llama):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -193,9 +194,13 @@ class LanguageModel(Backbone):
 
     def hidden(self, packed: Packed, attention: Attention | None = None) -> Tensor:
         """Granite and Cohere scale their logits. Their head has no bias, so scaling the states does the same."""
-        config, hidden = self.hf.config.get_text_config(), super().hidden(packed, attention)
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        return hidden if scale == 1 else hidden * scale
+        hidden = super().hidden(packed, attention)
+        return hidden if self._logit_scale == 1 else hidden * self._logit_scale
+
+    @cached_property
+    def _logit_scale(self) -> float:
+        config = self.hf.config.get_text_config()
+        return (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
 
     def compute_weights(self) -> AbstractContextManager[None]:
         """Inside this block the model computes with copies of its weights, cast once to the compute dtype.

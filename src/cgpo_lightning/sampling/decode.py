@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import batched
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.cpu.prepack import prepacked
 from cgpo_lightning.models.footprint import MOST_SLOTS, PAGE_SIZE
+from cgpo_lightning.models.substitution import filled
 from cgpo_lightning.sampling.bag_cache import BagCache
 from cgpo_lightning.sampling.draw import as_alternatives, attach_top_tokens
 from cgpo_lightning.sampling.flash_cache import FlashCache
@@ -54,24 +56,26 @@ class DecodeLoop(Sampler):
         self.table = PageTable(page_size, pages or max(1, cache_tokens(model, self.slots) // page_size))
         self.cache = (BagCache if model.kernel == BLOCKED else FlashCache)(page_size, self.table.capacity)
         self.stepper = Stepper(model, self.cache, graphs=graphs)
+        self.forwards = prepacked(model)
 
     def stream(self, requests: Requests[Key], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
         if decoding.top_tokens or decoding.alternatives:  # forks of these responses can start from their pages
             self.table.keep = self.table.capacity // 8
         scheduler = Scheduler(self.table, requests, self.slots, self.steps_per_check)
         try:
-            with prepacked(self.model):
-                while True:
-                    scheduler.make_room()
-                    admission = scheduler.admit()
-                    if not scheduler.running:
-                        return
-                    with self._computing():
-                        if self.cache.reserve(scheduler.table.touched):
-                            self.stepper.forget_graphs()
-                        fill(self.model, self.cache, admission)
-                        finished: list[tuple[Key, Completion]] = self._advance(scheduler, decoding)
-                    yield from finished
+            while True:
+                scheduler.make_room()
+                admission = scheduler.admit()
+                if not scheduler.running:
+                    return
+                with self._computing():
+                    if self.cache.reserve(scheduler.table.touched):
+                        self.stepper.forget_graphs()
+                    fill(self.model, self.cache, admission)
+                    for remainders in batched(admission.remainders, 64, strict=False):
+                        self.stepper.extend(remainders)
+                    finished: list[tuple[Key, Completion]] = self._advance(scheduler, decoding)
+                yield from finished
         finally:
             if scheduler.running:  # it was interrupted, perhaps before pages held what the table says they do
                 self.table = PageTable(self.table.page_size, self.table.capacity)
@@ -82,6 +86,7 @@ class DecodeLoop(Sampler):
         with (
             torch.no_grad() if self.stepper.trained else torch.inference_mode(),
             torch.autocast(self.model.placement.device.type, enabled=False),
+            filled(self.forwards),
         ):
             yield
 

@@ -17,7 +17,7 @@ def softmax(logits: Tensor, temperature: float) -> Tensor:
 def draw(logits: Tensor, seeds: Tensor, steps: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
     """(B, V) fp32, (B,), (B,) -> each row's token and its confidence. Overwrites `logits`."""
     if decoding.temperature == 0:
-        best, tokens = logits.max(-1)
+        best, tokens = (found[:, 0] for found in _largest(logits, 1))
         if not decoding.confidences:
             return tokens, best * 0 + 1  # 1, or NaN where the logits are not finite
         probabilities = softmax(logits, 1.0)
@@ -38,8 +38,23 @@ def top_tokens(probabilities: Tensor, count: int) -> list[tuple[list[int], list[
 
 def runners_up(logits: Tensor, count: int) -> Tensor:  # (B, V) -> (B, 2, count)
     """Each row's likeliest tokens, and how far each one's logit lies under the first. fp32 holds any id exactly."""
-    values, ids = logits.topk(count)
+    values, ids = _largest(logits, count)
     return torch.stack([ids.float(), values[:, :1] - values], 1)
+
+
+def _largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, but it looks into only the best blocks. A CPU finds a block's maximum far faster than its place."""
+
+    def top(values: Tensor) -> tuple[Tensor, Tensor]:
+        return values.max(1, keepdim=True) if count == 1 else values.topk(count)  # of equals, `max` takes the first
+
+    width = math.gcd(logits.shape[1], 128)
+    if not (logits.is_cpu and 0 < count <= logits.shape[1] // width):
+        return top(logits)
+    starts = top(logits.unflatten(1, (-1, width)).amax(2))[1] * width
+    ids = (starts[..., None] + torch.arange(width)).flatten(1)
+    values, places = top(logits.gather(1, ids))
+    return values, ids.gather(1, places)
 
 
 def as_alternatives(found: list[list[float]]) -> Alternatives:

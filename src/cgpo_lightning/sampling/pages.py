@@ -45,15 +45,22 @@ class PageTable:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def find(self, ids: Ids) -> list[Page]:
-        """The longest path of pages that holds a start of `ids`. Its last page may hold more than the end of `ids`."""
-        path = [self.root]
+    def find(self, ids: Ids) -> tuple[list[Page], list[Page], int]:
+        """The longest start of `ids` that is held: its full pages, any page that holds its end, and its length."""
+        path, length = [self.root], 0
         for tokens in self._by_page(ids):
-            page = next((child for child in path[-1].children if child.tokens.startswith(tokens)), None)
-            if not page:
-                break
-            path.append(page)
-        return path[1:]
+            best, size = self.root, _TOKEN_BYTES  # of equals the oldest is taken, which is sure to have been filled
+            for child in path[-1].children:
+                if child.tokens.startswith(tokens):
+                    best, size = child, len(tokens) + _TOKEN_BYTES
+                    break
+                while child.tokens.startswith(tokens[:size]):
+                    best, size = child, size + _TOKEN_BYTES
+            length += (count := size // _TOKEN_BYTES - 1)
+            if count < self.page_size:
+                return path[1:], [best] * bool(count), length
+            path.append(best)
+        return path[1:], [], length
 
     def hold(self, path: Sequence[Page]) -> None:
         for page in path:

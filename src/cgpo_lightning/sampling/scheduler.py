@@ -11,6 +11,10 @@ from cgpo_lightning.errors import require
 from cgpo_lightning.sampling.interface import Alternatives, Request, Requests
 from cgpo_lightning.sampling.pages import Page, PageTable
 
+_MOST_MISSING = (
+    16  # tokens that are run against the cache. For more, the tree is faster, though it repeats their start.
+)
+
 
 @dataclass(eq=False, slots=True)
 class Row:
@@ -47,6 +51,8 @@ class Admission:
     """Each row, with the number of its first tokens that lie in shared pages and must not be written."""
     copies: list[tuple[Page, Page]] = field(default_factory=list)
     """From a page that holds the end of a context, to the page of the row that goes on from there."""
+    remainders: list[tuple[Row, int]] = field(default_factory=list)
+    """Rows that then lack only a few tokens, each with the number that it has."""
 
 
 class Scheduler:
@@ -60,30 +66,36 @@ class Scheduler:
     def admit(self) -> Admission:
         """Rows come in several at a time, since a prefill costs a pass however few it has."""
         table, admission, sources = self.table, Admission(), []
+        fresh = set[Page]()
         if self.slots - len(self.running) < max(1, self.slots // 16):
             return admission
         while len(self.running) < self.slots and (
             row := self._waiting.popleft() if self._waiting else next(self._new, None)
         ):
             context, needed = row.context(), self._needed(row)
-            found = table.find(context)
-            shared = found[: len(context) // table.page_size]
+            shared, source, known = table.find(context)
+            spare = table.available - (needed - len(shared)) - sum(not page.holders for page in shared + source)
             # Each running row is left a page to grow into, so that the new one is not paused at once.
-            room = table.available - len(self.running) - (needed - len(shared))
-            if self.running and room < sum(not page.holders for page in found):
+            if self.running and spare < len(self.running):
                 self._waiting.appendleft(row)
                 break
             self._require_room(needed, row)
-            source = found[len(shared) :] if needed < table.capacity else []
+            missing = len(context) - known
+            # A row that begins as one in this prefill does shares that start on the tree.
+            afresh = spare < 0 or missing > (min(known, _MOST_MISSING) if fresh.isdisjoint(shared + source) else 0)
+            source = [] if afresh else source
             table.hold(shared + source)
             row.pages = list(shared)
             table.extend(row.pages, needed)
-            table.record(row.pages, context)
-            if source:
-                sources += source
-                admission.copies.append((source[0], row.pages[len(shared)]))
-            elif len(shared) * table.page_size < len(context):
+            sources += source
+            admission.copies += [(page, row.pages[len(shared)]) for page in source]
+            if afresh:
                 admission.prefills.append((row, len(shared) * table.page_size))
+                fresh.update(row.pages[len(shared) :])
+            elif missing:
+                admission.remainders.append((row, known))
+            if afresh or not missing:  # a remainder is run last, so no other new row may count on it
+                table.record(row.pages, context)
             self.running.append(row)
         table.release(sources)  # held until here, so that no other new row took them
         return admission

@@ -16,7 +16,7 @@ from cgpo_lightning.models.substitution import filled
 from cgpo_lightning.models.tree import Packed
 from cgpo_lightning.sampling.draw import draw, runners_up
 from cgpo_lightning.sampling.hardware import Graphs
-from cgpo_lightning.sampling.interface import Decoding
+from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.sampling.kv_cache import KVCache, Step
 from cgpo_lightning.sampling.pages import SPARE
 from cgpo_lightning.sampling.scheduler import Row
@@ -68,6 +68,15 @@ class Stepper:
     def forget_graphs(self) -> None:
         self.graphs = self.graphs and Graphs()
 
+    def extend(self, remainders: Sequence[tuple[Row, int]]) -> None:
+        """Store the rest of each row's context, in one step in which each missing token is a row of its own."""
+        rows = []
+        for row, known in remainders:
+            context = row.context()
+            ends = range(known + 1, len(context) + 1)
+            rows += [Row(None, Request(context[:end], 1, 0), pages=row.pages) for end in ends]
+        self._states(*self.inputs(rows))
+
     def inputs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:  # -> (B, 6), (P, 3)
         counters, pieces, size = [], list[tuple[int, int, int]](), self.cache.page_size
         for index, row in enumerate(rows):
@@ -86,16 +95,20 @@ class Stepper:
     def step(self, decoding: Decoding, counters: Tensor, pieces: Tensor) -> tuple[Tensor, ...]:
         """Draw one token for each row. This touches nothing on the host."""
         token, position, count, seed, last_position, first_piece = counters.T.contiguous()
-        (rows, pages, starts), size = pieces.T.contiguous(), self.cache.page_size
-        cells = pages[first_piece + position // size] * size + position % size
-        attention = self.cache.attention(Step(position, cells, rows, pages, starts))
-        with self._decoding_blocks():
-            states = self.model.hidden(Packed(token[None], [], position[None]), attention).to(token.device)
+        states = self._states(counters, pieces)
         logits = self.model.head.logits(states).to(token.device)
         others = runners_up(logits, decoding.alternatives)
         token, confidence = draw(logits, seed, count, decoding)
         following = (token, (position + 1).minimum(last_position), count + 1, seed, last_position, first_piece)
         return torch.stack(following, 1), confidence, others, states
+
+    def _states(self, counters: Tensor, pieces: Tensor) -> Tensor:
+        token, position, *_, first_piece = counters.T.contiguous()
+        (rows, pages, starts), size = pieces.T.contiguous(), self.cache.page_size
+        cells = pages[first_piece + position // size] * size + position % size
+        attention = self.cache.attention(Step(position, cells, rows, pages, starts))
+        with self._decoding_blocks():
+            return self.model.hidden(Packed(token[None], [], position[None]), attention).to(token.device)
 
     @cached_property
     def _compiled_blocks(self) -> dict[Any, Any]:
