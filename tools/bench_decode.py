@@ -1,112 +1,118 @@
-"""Time the sampler on a CPU, beside that of another checkout, and beside llama.cpp's server.
+"""Time the sampler on a CPU, beside llama.cpp and against the machine's rate for matrix products.
 
-Each case runs in a process of its own. Memory is how far the peak rises over the loaded model.
+The sides take turns, and each figure is the median of the repeats. Run nothing else meanwhile.
 """
 
 import argparse
 import json
-import os
-import resource
 import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from statistics import median
 
-import llama_server
 import numpy as np
-import psutil
 import torch
+from sides import make_responder, matrix_rate
 
-from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.models.source import ModelSource, Placement, fastest_dtype
+from cgpo_lightning import tune_process
+from cgpo_lightning.doctor.workloads import make_pairs
+from cgpo_lightning.models.footprint import WeightCounts
 from cgpo_lightning.sampling.decode import DecodeLoop
 from cgpo_lightning.sampling.interface import Decoding, Request
 
-CASES = ("limit of 256", "limit of 32,768", "32 continuations of 2,000 tokens", "rollouts", "64 sequences")
-LLAMA_SETTINGS = (["-fa", "on", "-no-kvu"],)
+PROMPT, NEW = 100, 64
+GREEDY = Decoding(stop_ids=frozenset(), temperature=0, confidences=False)
 
 
-def workload(case, vocabulary):
-    """The requests, and the ids that stop them."""
-    from cgpo_lightning.doctor.workloads import make_pairs  # here, since the other checkout may not have it
+def ours(responder, requests, decoding=GREEDY):
+    """The seconds of decode steps, and of everything else, which is almost all prefilling."""
+    sampler, steps = DecodeLoop(responder.model), []
+    advance = sampler._advance
 
-    pairs = list(make_pairs("maths", 64, vocabulary, seed=7))
-    prompts = [pair["prefix_ids"][: pair["prompt_length"]] for pair in pairs]
-    if case.startswith("limit"):  # one token in 16 stops a response, so that responses are short
-        limit = int(case.split()[-1].replace(",", ""))
-        return [Request(ids[-30:], limit, n) for n, ids in enumerate(prompts * 4)], range(0, vocabulary, 16)
-    rng = np.random.default_rng(7)
-    if case == "rollouts":  # 8 candidates and 4 rollouts at each fork
-        starts = [[*pair["prefix_ids"], 100 + token] for pair in pairs[:8] for token in range(8) for _ in range(4)]
-        return [Request(ids, 1 + int(rng.gamma(4, 22)), n) for n, ids in enumerate(starts)], ()
-    if case == "64 sequences":
-        return [Request(ids, 64, n) for n, ids in enumerate(prompts)], ()
+    def timed(*arguments):
+        start, finished = time.perf_counter(), advance(*arguments)
+        steps.append(time.perf_counter() - start)
+        return finished
+
+    sampler._advance, start = timed, time.perf_counter()
+    sampler.sample(requests, decoding)
+    return sum(steps), time.perf_counter() - start - sum(steps)
+
+
+def llama_cpp(program, gguf, count):
+    sizes = ["-npp", PROMPT, "-ntg", NEW, "-npl", count, "-c", 256 * count, "-t", torch.get_num_threads()]
+    command = [program, "-m", gguf, "-fa", "on", "--output-format", "jsonl", *sizes]
+    output = subprocess.run(map(str, command), capture_output=True, text=True, check=True).stdout
+    [result] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return result["t_tg"], result["t_pp"]
+
+
+def random_requests(responder, count):
+    rng = np.random.default_rng(count)
+    return [Request(rng.integers(10, responder.source.vocabulary_size, PROMPT), NEW, 0) for _ in range(count)]
+
+
+def race(responder, options):
+    print("| sequences | side | decoded tokens/s | ours ÷ this | prefilled tokens/s | ours ÷ this |")
+    print("|---" * 6 + "|")
+    for count in options.sequences:
+        runs = {side: [] for side in ("ours", *options.llama_cpp)}
+        for _ in range(options.repeats):
+            for side, seconds in runs.items():
+                own = side == "ours"
+                seconds.append(
+                    ours(responder, random_requests(responder, count)) if own else llama_cpp(side, options.gguf, count)
+                )
+        rates = {side: count * np.array([NEW, PROMPT]) / np.median(seconds, 0) for side, seconds in runs.items()}
+        for side, rate in rates.items():
+            cells = (f"{rate[n]:,.0f} | {rates['ours'][n] / rate[n]:.2f}" for n in range(2))
+            print(f"| {count} | {side} | {' | '.join(cells)} |", flush=True)
+
+
+def full_batches(responder):
+    """A prompt's tokens but the last pass through the blocks alone, and a new one through the head too."""
+    config, rates = responder.source.config, [matrix_rate("cpu")["flops"]]
+    seconds = ours(responder, random_requests(responder, 512))
+    rate, blocks = median([*rates, matrix_rate("cpu")["flops"]]), WeightCounts.of(responder.source).in_linears
+    work = 2 * 512 * np.array([NEW * (blocks + config.hidden_size * config.vocab_size), (PROMPT - 1) * blocks])
+    steps, prefill = work / seconds / rate
+    print(f"\n512 prompts take {sum(seconds):.1f} s, at {work.sum() / sum(seconds) / rate:.0%} of the matrix rate of")
+    print(f"{rate / 1e9:.0f} GFLOP/s: {prefill:.0%} in prefilling, and {steps:.0%} in decode steps.")
+
+
+def sharing(responder):
+    vocabulary, rng = responder.source.vocabulary_size, np.random.default_rng(7)
+    forks = [pair["prefix_ids"] for pair in make_pairs("maths", 8, vocabulary, seed=7)]
+    starts = [[*prefix, 100 + token] for prefix in forks for token in range(8) for _ in range(4)]
     prefix = rng.integers(10, vocabulary, 2000).tolist()
-    return [Request([*prefix, 100 + n], 48, n) for n in range(32)], ()
-
-
-def measure(model, requests, stops):
-    source, placement = ModelSource(model), Placement(torch.device("cpu"), fastest_dtype(torch.device("cpu")))
-    sampler = DecodeLoop(LanguageModel(source.load(placement), placement).requires_grad_(False).choose_path())
-    requests = [Request(*request) for request in requests]
-    decoding = Decoding(stop_ids=frozenset(stops), temperature=5)  # so hot that no response loops for ever
-    sampler.sample([Request([5] * 16, 2, 0)], decoding)
-    before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    tokens = sum(len(completion.ids) for completion in sampler.sample(requests, decoding))
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    result = {"seconds": seconds, "tokens": tokens, "gib": (peak - before) / 2**30}
-    table = getattr(sampler, "table", None)
-    held = table.touched * table.page_size if table else sum(len(r.prompt_ids) + r.max_new_tokens for r in requests)
-    return result | {"cache": held}
-
-
-def llama_cpp_seconds(options, settings):
-    requests, _ = workload("64 sequences", ModelSource(options.model).vocabulary_size)
-    sizes = ["-np", 64, "-c", 64 * 256, "-t", os.cpu_count(), "-cram", 0]
-    with llama_server.running(options.llama_server, options.gguf, *sizes, *settings) as url:
-
-        def ask(request):
-            body = {"prompt": request.prompt_ids, "n_predict": request.max_new_tokens, "ignore_eos": True}
-            return llama_server.ask(url, "completion", body | {"temperature": 0.7, "samplers": ["temperature"]})
-
-        start = time.perf_counter()
-        with ThreadPoolExecutor(64) as pool:
-            assert all(reply["tokens_predicted"] == 64 for reply in pool.map(ask, requests))
-        return time.perf_counter() - start
+    cases = {
+        "8 × 4 rollouts at each of 8 maths forks": [(ids, 1 + int(rng.gamma(4, 22))) for ids in starts],
+        "32 continuations of a 2,000-token prefix": [([*prefix, 100 + n], 48) for n in range(32)],
+    }
+    for name, case in cases.items():
+        requests = [Request(ids, limit, seed) for seed, (ids, limit) in enumerate(case)]
+        seconds = sum(ours(responder, requests, Decoding(stop_ids=frozenset(), temperature=5)))
+        print(f"\n{name}: {sum(limit for _, limit in case):,} tokens in {seconds:.1f} s.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--cases", nargs="*", choices=CASES, default=CASES)
-    parser.add_argument("--other", type=Path, help="another checkout of this project")
-    parser.add_argument("--gguf", help="the same model for llama.cpp")
-    parser.add_argument("--llama_server", default="llama-server")
+    parser.add_argument("--llama_cpp", nargs="*", default=[], help="each build of llama-batched-bench to race")
+    parser.add_argument("--gguf", help="the same model for llama.cpp, in bf16")
+    parser.add_argument("--sequences", nargs="*", type=int, default=[8, 64])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--race_only", action="store_true")
     options = parser.parse_args()
-    print("| case | side | seconds | tokens | GiB | tokens of cache |\n|---|---|---|---|---|---|")
-    sides = {"ours": {}} | ({"other": {"PYTHONPATH": str(options.other / "src")}} if options.other else {})
-    for case in options.cases:
-        requests, stops = workload(case, ModelSource(options.model).vocabulary_size)
-        job = json.dumps([options.model, [[r.prompt_ids, r.max_new_tokens, r.seed] for r in requests], list(stops)])
-        for side, paths in sides.items():
-            command = [sys.executable, __file__, "measure"]
-            output = subprocess.run(
-                command, input=job, env=os.environ | paths, stdout=subprocess.PIPE, text=True, check=True
-            ).stdout
-            row = "{seconds:.1f} | {tokens:,} | {gib:.2f} | {cache:,}".format(**json.loads(output.splitlines()[-1]))
-            print(f"| {case} | {side} | {row} |", flush=True)
-    for settings in LLAMA_SETTINGS if options.gguf else ():
-        print(
-            f"| 64 sequences | llama-server {' '.join(settings)} | {llama_cpp_seconds(options, settings):.1f} | | | |"
-        )
+    if bool(options.llama_cpp) != bool(options.gguf):
+        parser.error("--llama_cpp and --gguf go together.")
+    tune_process()
+    responder = make_responder(options.model, "cpu")
+    ours(responder, random_requests(responder, 2))
+    race(responder, options)
+    if not options.race_only:
+        full_batches(responder)
+        sharing(responder)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["measure"]:
-        import cgpo_lightning
-
-        getattr(cgpo_lightning, "tune_process", bool)()  # earlier checkouts make these settings as they load a model
-        print(json.dumps(measure(*json.load(sys.stdin))))
-    else:
-        main()
+    main()

@@ -22,7 +22,7 @@ from cgpo_lightning.progress import set_outline
 from cgpo_lightning.report.page import report
 from cgpo_lightning.run import Run
 from cgpo_lightning.runs import accuracy
-from cgpo_lightning.runs.outcome import outcome_of_export
+from cgpo_lightning.runs.outcome import loads_the_export, outcome_of_export
 from cgpo_lightning.runs.record import newest_checkpoint, out_of_time, require_same_options, run_of, training_options
 from cgpo_lightning.runs.state import RunState
 from cgpo_lightning.settings import Settings
@@ -137,7 +137,7 @@ def _deliver(module: CGPOModule, state: RunState) -> Result:
     if not trainer.is_global_zero:
         return Result(run, None)
     remove(run.sampler)
-    if state.held_out.test or module.options.lora_rank or module.options.stochastic:  # these load the export
+    if loads_the_export(state):
         trainer.strategy.optimizers = []
     monitored = monitored_checkpoint(trainer)
     picked = bool(run.step_results()) and (not monitored or monitored.monitor == "val/accuracy")

@@ -15,7 +15,7 @@ from cgpo_lightning import CGPODataModule, CGPOError, CGPOModule
 from cgpo_lightning.cli import main
 from cgpo_lightning.pairs.files import read_summary
 from cgpo_lightning.problems.problem import Problem
-from cgpo_lightning.recipes import Search
+from cgpo_lightning.recipes import Recipe, Search, Start
 from cgpo_lightning.runs import state
 
 PROBLEMS = tiny.make_problems(24)
@@ -94,6 +94,27 @@ def test_a_gold_that_is_a_response_is_trained_on_and_nothing_is_generated(llama,
     [made] = tiny.read_jsonl("rows.jsonl")
     assert (made["chosen"], summary.generated_tokens) == (solution, 0)
     assert [token for token in made["chosen_ids"] if token in (tiny.EOS, tiny.END_OF_TURN)] == [tiny.END_OF_TURN]
+
+
+def test_a_start_in_text_is_encoded_after_its_ids_and_a_small_budget_is_spent_on_whole_responses(llama):
+    class Continued(Recipe):
+        def explore(self, prompt):
+            first = yield Start(text="It is")
+            assert "".join(first.pieces).strip().startswith("It is")
+            yield Start(first.ids[: first.given], priority=-1, text=" 12")
+
+        def grow(self, tools):
+            found = list(tools.explore(self.explore, tools.prompts, budget=200))
+            made.extend(
+                tools.responder.continuation_text(p.ids, r.ids[: r.given]) for p, responses in found for r in responses
+            )
+            spent.append(sum(len(r.ids) - r.given for _, responses in found for r in responses))
+            yield tools.tree(found[0][0], {(5,): True})
+
+    made, spent = [], []
+    data = CGPODataModule(llama, problems=tiny.make_problems(100), recipe=Continued(), max_new_tokens=24)
+    assert data.build("rows.jsonl").generated_tokens == 200 and spent[0] > 150
+    assert set(made) == {"It is", "It is 12"}
 
 
 def test_a_bare_number_is_no_solution_and_a_named_column_must_exist(llama):

@@ -13,6 +13,7 @@ from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.statistics import accuracy
 from cgpo_lightning.grading import Gold, grader_name
 from cgpo_lightning.grading.checking import Verdict
+from cgpo_lightning.grading.grader import score_of
 from cgpo_lightning.log import counted
 from cgpo_lightning.problems.checker import CheckedRow
 from cgpo_lightning.problems.layouts import QUESTION_COLUMNS, layout_of
@@ -76,9 +77,8 @@ def grading_columns(golds: Sequence[Gold], verdicts: Sequence[Verdict]) -> list[
     """For each row of a results file: the grader, which all rows share, what it graded against, and its verdict."""
     grader, rows = grader_name(golds[0]) if golds else "", []
     for gold, verdict in zip(golds, verdicts, strict=True):
-        score = verdict["score"] if isinstance(verdict, dict) else verdict
-        row = {"grader": grader, "gold_id": _gold_id(gold), "correct": score == 1}
-        row["score"] = None if score is None else float(score)
+        score = score_of(verdict)
+        row = {"grader": grader, "gold_id": _gold_id(gold), "correct": score == 1, "score": score}
         rows.append(row | {"named_scores": verdict} if isinstance(verdict, dict) else row)
     return rows
 

@@ -79,6 +79,11 @@ def solution_of(problem: Problem) -> str | None:
     return problem.answer if kind in ("label", "yes or no", "JSON") else None
 
 
+def score_of(verdict: Verdict) -> float | None:
+    score = verdict["score"] if isinstance(verdict, dict) else verdict
+    return None if score is None else float(score)
+
+
 def can_be_right(response: str, gold: Gold, *, cut_off: bool) -> bool:
     """A maths response that was cut off must mark its answer. Its last number alone is only part of the working."""
     return not cut_off or "answer" not in gold or marks_an_answer(thoughts.END.split(response)[-1])
@@ -127,8 +132,7 @@ class Verdicts:
 
     def scores(self) -> list[float | None]:
         """From 0 to 1, or None where the checker gave no verdict."""
-        scores = (verdict["score"] if isinstance(verdict, dict) else verdict for verdict in self.in_full())
-        return [None if score is None else float(score) for score in scores]
+        return list(map(score_of, self.in_full()))
 
     def in_full(self) -> list[Verdict]:
         """With the named scores, where the checker gave some."""

@@ -4,7 +4,7 @@ All problems share one stream of the sampler, so none waits for another. A fork 
 """
 
 import heapq
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -77,7 +77,7 @@ class Exploration:
         """Less all that the requests under way may still generate, so that the budget is never overrun."""
         self.ready: list[tuple[float, int, _Tree]] = []
         self.grading = deque[tuple[_Tree, Verdicts]]()
-        self.arrivals = count()
+        self.arrivals, self.counts = count(), Counter[str]()
 
     def run(self, explorer: Explorer, prompts: Sequence[Prompt], decoding: dict[str, Any]) -> pa.Table:
         trees = [_Tree(prompt, explorer(prompt)) for prompt in prompts]
@@ -87,6 +87,7 @@ class Exploration:
         for (tree, limit), [completion] in stream:
             assert completion
             self.tokens_left += limit - len(completion.ids)
+            self.counts.update({"under way": -1, "tokens": len(completion.ids), "ended": completion.finish != "length"})
             self._extend(tree, completion)
         while self.grading:
             self._settle()
@@ -98,18 +99,29 @@ class Exploration:
     def _requests(self) -> Iterator[tuple[tuple[_Tree, int], list[Request]] | None]:
         """Verdicts are collected by these counts, and not as they arrive, so that timing cannot change the result."""
         while True:
-            while self.grading and (not self.ready or len(self.grading) > _MOST_IN_GRADING):
+            # Once the budget is scarce, each verdict must have its say in how the rest is spent.
+            pending = min(_MOST_IN_GRADING, self.tokens_left / self.options.max_new_tokens) if self.ready else 0
+            while len(self.grading) > pending:
                 self._settle()
-            if not self.ready or self.tokens_left < 1:
+            if not self.ready or not (limit := self._limit(self.ready[0][-1])):
                 yield None
                 continue
             *_, tree = heapq.heappop(self.ready)
             ids = tree.responses[-1].ids
-            # Near the budget's end, responses are asked for in parts. Whole ones would reserve it all for a few rows.
-            limit = int(min(self._room(tree), max(_LEAST_PART, self.tokens_left / 128), self.tokens_left))
             self.tokens_left -= limit
+            self.counts["under way"] += 1
             seed = tree.prompt.seed(self.options.seed, f"response {len(tree.responses)} from {len(ids)}")
             yield (tree, limit), [Request([*tree.prompt.ids, *ids], limit, seed, begun=len(ids))]
+
+    def _limit(self, tree: _Tree) -> int:
+        """How many tokens to ask for, or 0 to wait. On a budget, a response of over twice the usual length takes parts.
+
+        Longer parts would reserve the budget for a few rows. Shorter ones would begin more responses than it can end.
+        """
+        limit = self._room(tree)
+        if self.tokens_left < np.inf and self.counts["ended"]:
+            limit = min(limit, max(_LEAST_PART, 2 * self.counts["tokens"] // self.counts["ended"]))
+        return 0 if limit > self.tokens_left and self.counts["under way"] else int(min(limit, self.tokens_left))
 
     def _room(self, tree: _Tree) -> int:
         limit = self.responder.response_limit(len(tree.prompt.ids), self.options.max_new_tokens)

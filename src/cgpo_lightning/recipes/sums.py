@@ -27,7 +27,7 @@ _BEGUN_EARLIER = re.compile(
 )
 _GOES_ON = re.compile(
     rf"""\w|[.,:]\d|\x20?(?:{_OPERATOR}\x20?[\d($\\]|[\d%^!√π]|\(\d|\\(?:%|frac|sqrt|pi|p?mod))
-    |[\x20,(]{{1,2}}(?:with\x20)?(?:a\x20)?(?:r|rem|remainder|mod|modulo|percent|cents|thousand|[mb]illion)\b""",
+    |[\x20,(]{{1,2}}(?:with\x20)?(?:a\x20)?(?:r\d*|rem|remainder|mod|modulo|percent|cents|thousand|[mb]illion)\b""",
     re.VERBOSE | re.IGNORECASE,
 )
 _SPELLINGS = {r"\\?\$|[€£,]|(?<![\d.,])0+(?=\d)": "", r"[×·x]|\\times|\\cdot": "*", r"÷|\\div": "/", "−": "-"}

@@ -15,6 +15,7 @@ from cgpo_lightning.evaluation.statistics import Outcomes, accuracy, difference
 from cgpo_lightning.evaluation.verdict import Outcome, judge
 from cgpo_lightning.grading import Grader, grader_name
 from cgpo_lightning.log import log
+from cgpo_lightning.problems.checker import CheckedRow
 from cgpo_lightning.problems.columns import RESPONSE_COLUMNS, VERDICT_COLUMNS, set_aside
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.progress import Progress
@@ -98,7 +99,9 @@ def require_same_problems(run: Run, problems: Sequence[Problem]) -> None:
 def regrade(run: Run, problems: Sequence[Problem], *, resumed: bool) -> None:
     """Both sides of a comparison need one grader. After a stop, what a checker reads may have changed unseen."""
     for path, rows in _stored(run, problems).items():
-        if (resumed and "row" in problems[0].gold) or rows[0].get("grader") != grader_name(problems[0].gold):
+        if (resumed and isinstance(problems[0].gold, CheckedRow)) or rows[0].get("grader") != grader_name(
+            problems[0].gold
+        ):
             anew = zip(_graded(rows, problems), problems, strict=True)
             write_jsonl(path, (row | {"problem_id": problem.id} for row, problem in anew))
 
@@ -126,7 +129,7 @@ def _step_scores(run: Run) -> dict[int, float]:
 def compared(before: Path, after: Path, problems: Sequence[Problem], rivals: Sequence[Outcomes] = ()) -> Outcome:
     """With a checker no answers are known, so the model's own commonest responses are tried as constants."""
     end, constants = read_results(after), []
-    for text, count in end.responses.most_common(5) if "row" in problems[0].gold else ():
+    for text, count in end.responses.most_common(5) if isinstance(problems[0].gold, CheckedRow) else ():
         if count >= max(2, len(problems) / 10):
             graded = zip(problems, _graded([{"response": text}] * len(problems), problems), strict=True)
             constants.append({problem.id: [row["correct"]] for problem, row in graded})

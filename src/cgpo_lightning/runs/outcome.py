@@ -34,18 +34,28 @@ def outcome_of_export(state: RunState, *, picked: bool) -> Outcome | None:
     return replace(validation or test, test=test)
 
 
-def _validated(state: RunState, picked: bool) -> Outcome:
+def loads_the_export(state: RunState) -> bool:
+    """Whether `outcome_of_export` needs room for a second model."""
+    return bool(state.held_out.test or (state.held_out.validation and _export_differs(state)))
+
+
+def _export_differs(state: RunState) -> bool:
     """A step's accuracy in training is the export's too, unless adapters were merged into it or it was rounded."""
+    model = state.model
+    rounded = model.placement.dtype == torch.bfloat16 and rounds_at_random(model.record["options"])
+    return bool(model.options.lora_rank or rounded)
+
+
+def _validated(state: RunState, picked: bool) -> Outcome:
     run, model, problems = state.run, state.model, state.held_out.validation
     step = model.record["step"]
     if picked and not accuracy.is_most_accurate(run, step):
         log.info("Step %d was more accurate, but its weights were not kept.", accuracy.most_accurate_step(run))
         picked = False
     final = run.results(f"step-{step}")
-    rounded = model.placement.dtype == torch.bfloat16 and rounds_at_random(model.record["options"])
-    if not final.exists() or ((model.options.lora_rank or rounded) and _fits(state)):
+    if not final.exists() or (_export_differs(state) and _fits(state)):
         _measure(state, _export(state), problems, final := run.results("after"), "of the export")
-    elif model.options.lora_rank or rounded:
+    elif _export_differs(state):
         log.info("The export does not fit this device, so the final accuracy is that of the weights in training.")
     return accuracy.conclude(run, problems, final, step, picked=picked)
 

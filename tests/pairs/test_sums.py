@@ -1,0 +1,93 @@
+"""Written sums: which are false, and what the search does about them."""
+
+import re
+from fractions import Fraction
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.recipes.best_first import BestFirst
+from cgpo_lightning.recipes.exploring import Response
+from cgpo_lightning.recipes.sums import written_sums
+
+
+@pytest.mark.parametrize(
+    ("text", "corrections"),
+    [
+        ("3 + 4 = 8\n8 * 2 = 16.", ["7", None]),
+        ("Steps:\n- 3 + 4 = 8 apples", ["7"]),
+        ("So, $1,200 - $200 = $900.", ["1000"]),
+        ("(2 + 3) * 4 = 21, 2 + 3 x 4 = 14", ["20", None]),
+        ("$3 \\times 4 = 13$ and 8 ÷ 5 = 1", ["12", "1.6"]),
+        ("<<3*4=13>>13", ["12"]),
+        ("10 / 3 = 3.33, 20 / 3 = 6.67, 20 / 3 = 6.5", [None, None, "6.67"]),
+        ("0.1 + 0.2 = 0.3, 3 - 5 = -2, 3 - 5 = 2", [None, None, "-2"]),
+        ("0.1 + 0.2 = 0.4", ["0.3"]),
+    ],
+)
+def test_a_false_sum_gets_its_true_result(text, corrections):
+    assert [found.correction for found in written_sums(text)] == corrections
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("5 apples + 3 + 2 = 10", "x + 3 + 2 = 9", "2 + 3 = 1 + 4", "-3 + 5 = 2", "2^3 + 1 = 9", "3! + 1 + 1 = 8"),
+        *("10 / 3 = 3 remainder 1", "10 / 3 = 3 R1", "1/2 = 50%", "1 1/2 + 2 = 3.5", "7 / 2 = 3 1/2", "4 / 8 = 1/2"),
+        *("20% of 50 + 10 = 20", "9 + 5 = 2 (mod 12)", "3 + 4 = 2x", "2(3 + 4) = 14", "3 / 0 = 1", "2 + 3) = 10"),
+        *("4:30 + 1 = 5:30", "500 * 4 = 2 thousand", "\\frac{1}{2} * 4 + 1 = 3", "3 / 6 = \\frac{1}{2}"),
+        *("2 * 3 = 6 = 2 + 4 - x", "sqrt(9 + 16) = 5", "√(9 + 16) = 5", "1 000 + 5 = 1 005"),
+    ],
+)
+def test_a_sum_that_can_be_read_in_another_way_is_never_called_false(text):
+    assert not any(found.correction for found in written_sums(text))
+
+
+@given(st.lists(st.tuples(st.sampled_from("+-*/"), st.integers(1, 999)), min_size=1, max_size=4), st.integers(0, 99))
+def test_a_corrected_sum_is_true(steps, first):
+    left = f"{first}" + "".join(f" {operator} {number}" for operator, number in steps)
+    [found] = written_sums(f"{left} = 99999999999999999")
+    value = eval(re.sub(r"\d+", r"Fraction(\g<0>)", left))
+    assert abs(Fraction(found.correction) - value) <= Fraction(1, 200)
+    assert [again.correction for again in written_sums(f"{left} = {found.correction}.")] == [None]
+
+
+def response(text, given=0, score=0):
+    """Each character is a token, whose one alternative costs less the later it stands."""
+    ids = [*map(ord, text), 0]
+    alternatives = [{token: 0, 1: 1 - place / 100} for place, token in enumerate(ids)]
+    return Response(ids, given, score, alternatives[given:], [*text, "<end>"])
+
+
+def search(answer="7", checks_sums=True):
+    problem = Problem("How many?", {"answer": answer})
+    starts = BestFirst(32, True, checks_sums, {problem.id: 0})(SimpleNamespace(problem=problem))
+    next(starts)
+    return starts
+
+
+def test_the_search_corrects_a_false_sum_at_once_and_forks_neither_a_result_nor_what_follows_a_false_one():
+    starts = search()
+    assert starts.send(first := response("3 * 4 = 7\nSo 7", score=1)).text == "3 * 4 = 12\n" and not first.right
+    forks = [starts.send(response("3 * 4 = 12\nSo 12", given=11))]
+    while len(forks) < 14:
+        forks.append(starts.send(Response([0], 1, 0, [], ["<end>"])))
+    assert sorted(len(fork.ids) - 1 for fork in forks) == [*range(8), *range(11, 17)]
+
+
+def test_a_fork_that_guesses_the_answer_is_not_right():
+    starts = search()
+    starts.send(response("3 * 4 = 12\nSo 12"))
+    starts.send(guess := response("3 * 4 = 12\nSo 7", given=15, score=1))
+    assert not guess.right
+    with pytest.raises(StopIteration):
+        starts.send(response("3 + 4 = 7\nSo 7", given=3, score=1))
+
+
+@pytest.mark.parametrize("options", [{"answer": "even"}, {"checks_sums": False}])
+def test_sums_are_checked_only_where_the_answer_is_a_number_and_the_option_is_on(options):
+    with pytest.raises(StopIteration):
+        search(**options).send(response("3 * 4 = 7", score=1))
