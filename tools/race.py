@@ -30,6 +30,11 @@ class Task:
     solutions: int | None = None
     """How many of the first training rows keep their solution."""
 
+    @property
+    def is_bare(self):
+        """Then `cgpo fit` gets the training file and nothing else, and holds out its own validation problems."""
+        return self.budget is None
+
 
 TASKS = {
     "word-problems": Task(112, 110_000, solutions=100),
@@ -37,12 +42,14 @@ TASKS = {
     "intents": Task(16),
     "bookings": Task(64),
 }
+ARITHMETIC = {"train": 1000, "validation": 200, "test": 500}
 RATES = (5e-5, 1e-4, 2e-4)
+SEARCH, NO_FORKS, NO_SUMS = "--data.recipe=Search", "--data.recipe.forks=false", "--data.recipe.checks_sums=false"
 SIDES = {  # each one's settings, as options of `cgpo fit` or of race_peers.py
     "default": [[]],
-    "rejection-sampling": [
-        ["--data.recipe=Search", "--data.recipe.forks=false", f"--model.learning_rate={rate}"] for rate in RATES
-    ],
+    "without-sums": [[SEARCH, NO_SUMS]],
+    "sampling-with-sums": [[SEARCH, NO_FORKS]],
+    "rejection-sampling": [[SEARCH, NO_FORKS, NO_SUMS, f"--model.learning_rate={rate}"] for rate in RATES],
     "trl-sft": [[f"--rate={rate}", f"--epochs={epochs}"] for rate, epochs in product(RATES, (3, 8))],
     "trl-sft-grpo": [["--rate=5e-5", "--epochs=8", f"--grpo_rate={rate}"] for rate in (3e-6, 1e-5, 3e-5)],
 }
@@ -61,7 +68,7 @@ def python(log, *arguments):
 
 def source(options, name, split):
     if name == "arithmetic":
-        return f"arithmetic:{split}:{300 if split == 'validation' else 1000}"
+        return f"arithmetic:{split}:{ARITHMETIC[split]}"
     path, kept = options.tasks_folder / name / f"{split}.jsonl", TASKS[name].solutions
     if split == "train" and kept is not None:
         rows = [row.original for row in read_rows(path)]
@@ -83,11 +90,12 @@ def train(options, name, side, settings, seed):
         seconds = python(root / "log.txt", Path(__file__).with_name("race_peers.py"), root, *given, *settings)
         tokens = json.loads((root / "tokens.json").read_text())
     else:
-        data |= {"cache_dir": root / "cache", "validation_problems": source(options, name, "validation")}
-        given = [f"--data.{key}={value}" for key, value in data.items()]
+        data["validation_problems"] = source(options, name, "validation")
+        given = [*(f"--data.{key}={value}" for key, value in data.items()), "--trainer.check_val_every_n_epoch=2"]
+        given = [*given[: 1 if task.is_bare else None], f"--data.cache_dir={root / 'cache'}"]
         given += [f"--model.policy={options.model}", f"--seed_everything={seed}", f"--trainer.default_root_dir={root}"]
         given += ["--trainer.enable_checkpointing=false"]
-        seconds = python(root / "log.txt", "-m", "cgpo_lightning", "fit", *given, *settings)
+        seconds = python(root / "log.txt", Path(__file__).with_name("time_fit.py"), "fit", *given, *settings)
         tokens = sum(read_summary(path).generated_tokens or 0 for path in Run(model_in(root).parent).all_pairs())
     (root / "cost.json").write_text(json.dumps({"tokens": tokens, "seconds": round(seconds)}))
     return root
@@ -127,8 +135,9 @@ def main():
     parser.add_argument("--test", action="store_true", help="report on the test problems, once the defaults are final")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
-    generating = ("rejection-sampling", "trl-sft-grpo")
-    entries = [(n, s) for n, s in product(options.tasks, options.sides) if TASKS[n].budget or s not in generating]
+    entries = [
+        (n, s) for n, s in product(options.tasks, options.sides) if TASKS[n].budget or s in ("default", "trl-sft")
+    ]
     entries = [entry for entry in entries if entry != ("arithmetic", "trl-sft")]  # it has no solutions
     print("| task | side | best settings | tokens | seconds | accuracy of each seed, % |\n" + "|---" * 6 + "|")
     with ThreadPoolExecutor(options.workers) as pool:

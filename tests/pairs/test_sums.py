@@ -82,7 +82,8 @@ def test_a_fork_that_guesses_the_answer_is_not_right():
     starts = search()
     starts.send(response("3 * 4 = 12\nSo 12"))
     starts.send(guess := response("3 * 4 = 12\nSo 7", given=15, score=1))
-    assert not guess.right
+    starts.send(other_sign := response("3 - 10 = -7\nSo 7", given=3, score=1))
+    assert not guess.right and not other_sign.right
     with pytest.raises(StopIteration):
         starts.send(response("3 + 4 = 7\nSo 7", given=3, score=1))
 

@@ -88,6 +88,6 @@ def _guesses(fork: Response, first: Response) -> bool:
     Without this rule, the search finds the right answer by trying other digits in its place.
     """
     text = "".join(fork.pieces).replace(",", "")
-    results = map(float, re.findall(r"=[ $\\]*-?(\d+(?:\.\d+)?)", text))
-    numbers = re.findall(r"\d+(?:\.\d+)?", text)
+    results = map(float, re.findall(r"=[ $\\]*(-?\d+(?:\.\d+)?)", text))
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
     return any(written_sums("".join(first.pieces))) and not (numbers and float(numbers[-1]) in results)

@@ -88,12 +88,15 @@ class Corpus:
             self._held_out[count] = HeldOut(validation, self.test_problems)
         return self._held_out[count]
 
+    @cached_property
+    def responder_settings(self) -> dict[str, Any]:
+        return {"slots": self.options.decode_slots, "max_length": self.options.max_length, "encoded": {}}
+
     def responder(self, placement: Placement, source: ModelSource | None = None, building: bool = False) -> Responder:
         """The policy, or with `source` another model that is prompted as it is."""
         options = self.options
         arguments = source or self.source, self.task, placement
-        settings: dict[str, Any] = {"slots": options.decode_slots, "max_length": options.max_length}
-        settings["quantization"] = options.quantization if building else None
+        settings = self.responder_settings | {"quantization": options.quantization if building else None}
         if building and options.server:
             return RemoteResponder(options.server, self.cache, *arguments, **settings)
         return Responder(*arguments, **settings)

@@ -27,12 +27,12 @@ from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.recipes.work import Decode, Lengths, Train, Work
 
 _ALTERNATIVES = 4
-_TRIES, _TRIES_ON_A_BUDGET = 6, 32
+_TRIES, _TRIES_ON_A_BUDGET = 6, 16  # of what later tries find, nearly half is right only by luck
 _MOST_PASSES = 4
 _LEAST_ROWS = 256  # that a round trains on, counting passes. Fewer would be too few steps to learn anything.
 _TUNED_WIDTH = 576  # Adam's best rate falls in proportion to the width
-_RATE_WITH_SOLUTIONS, _LEAST_SOLUTIONS = 1.2e-4, 32
-_RATE_WITHOUT = 3e-5  # a model that learns only from itself forgets more than it gains at the higher rate
+_RATE_WITH_SOLUTIONS, _LEAST_SOLUTIONS = 1e-4, 32
+_RATE_WITHOUT = 6e-5  # a model that learns only from itself forgets more than it gains at the higher rate
 
 
 @dataclass(frozen=True)

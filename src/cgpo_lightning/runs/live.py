@@ -21,10 +21,7 @@ class LiveResponder(Responder):
     model: TrainableModel
 
     def __init__(self, corpus: Corpus, model: TrainableModel) -> None:
-        options = corpus.options
-        super().__init__(
-            corpus.source, corpus.task, model.placement, slots=options.decode_slots, max_length=options.max_length
-        )
+        super().__init__(corpus.source, corpus.task, model.placement, **corpus.responder_settings)
         self.model = model
         self.checksums = model.ranks.gather(model.checksums())
 

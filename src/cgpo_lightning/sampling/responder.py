@@ -58,7 +58,10 @@ class Responder:
         slots: int | None = None,
         max_length: int | None = None,
         quantization: Quantization | None = None,
+        encoded: dict[str, np.ndarray] | None = None,
     ) -> None:
+        """`encoded` keeps each prompt's ids, for the responders of later rounds and validations."""
+        self.encoded = encoded
         self.source, self.placement, self.slots, self.quantization = source, placement, slots, quantization
         self.tokenizer = source.tokenizer
         prompting = prompting if isinstance(prompting, Prompting) else Prompting(template=prompting)
@@ -90,10 +93,14 @@ class Responder:
     def prompt_ids(self, problems: Sequence[Problem]) -> Iterator[np.ndarray]:
         for start in range(0, len(problems), 256):
             batch = problems[start : start + 256]
-            for problem, ids in zip(batch, self.prompter.encode([self.prompter.text(p) for p in batch]), strict=True):
+            texts = [self.prompter.text(problem) for problem in batch]
+            encoded = {} if self.encoded is None else self.encoded
+            new = {text: problem for text, problem in zip(texts, batch, strict=True) if text not in encoded}
+            for (text, problem), ids in zip(new.items(), self.prompter.encode([*new]) if new else (), strict=True):
                 require(ids, f"{problem.where}: the tokenizer of {self.source.name} makes no tokens of this question.")
                 self.check_ids(ids, problem.where)
-                yield np.array(ids, dtype=np.int32)
+                encoded[text] = np.array(ids, dtype=np.int32)
+            yield from (encoded[text] for text in texts)
 
     @cached_property
     def model(self) -> LanguageModel:

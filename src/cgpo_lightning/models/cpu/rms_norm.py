@@ -7,23 +7,23 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return _RMSNorm.apply(x, weight, epsilon) if torch.is_grad_enabled() else _scaled(x, weight, _scale(x, epsilon))
+    return _RMSNorm.apply(x, weight, epsilon) if torch.is_grad_enabled() else _normalized(x, weight, epsilon)[0]
 
 
-def _scale(x: Tensor, epsilon: float) -> Tensor:
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return torch.full_like(length, epsilon).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
-
-
-def _scaled(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    return x.to(torch.float32, copy=True).mul_(scale).to(x.dtype).mul_(weight)
+def _normalized(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The result, and each row's scale."""
+    wide = x.to(torch.float32, copy=True)
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    scale = torch.full_like(length, epsilon).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
+    return wide.mul_(scale).to(x.dtype).mul_(weight), scale
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        ctx.save_for_backward(x, weight, scale := _scale(x, epsilon))
-        return _scaled(x, weight, scale)
+        result, scale = _normalized(x, weight, epsilon)
+        ctx.save_for_backward(x, weight, scale)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
