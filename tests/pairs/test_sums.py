@@ -39,7 +39,7 @@ def test_a_false_sum_gets_its_true_result(text, corrections):
         *("10 / 3 = 3 remainder 1", "10 / 3 = 3 R1", "1/2 = 50%", "1 1/2 + 2 = 3.5", "7 / 2 = 3 1/2", "4 / 8 = 1/2"),
         *("20% of 50 + 10 = 20", "9 + 5 = 2 (mod 12)", "3 + 4 = 2x", "2(3 + 4) = 14", "3 / 0 = 1", "2 + 3) = 10"),
         *("4:30 + 1 = 5:30", "500 * 4 = 2 thousand", "\\frac{1}{2} * 4 + 1 = 3", "3 / 6 = \\frac{1}{2}"),
-        *("2 * 3 = 6 = 2 + 4 - x", "sqrt(9 + 16) = 5", "√(9 + 16) = 5", "1 000 + 5 = 1 005"),
+        *("2 * 3 = 6 = 2 + 4 - x", "sqrt(9 + 16) = 5", "√(9 + 16) = 5", "1 000 + 5 = 1 005", "1.000 + 500 = 1.500"),
     ],
 )
 def test_a_sum_that_can_be_read_in_another_way_is_never_called_false(text):
@@ -85,7 +85,12 @@ def test_a_fork_that_guesses_the_answer_is_not_right():
     starts.send(other_sign := response("3 - 10 = -7\nSo 7", given=3, score=1))
     assert not guess.right and not other_sign.right
     with pytest.raises(StopIteration):
-        starts.send(response("3 + 4 = 7\nSo 7", given=3, score=1))
+        starts.send(response("3 + 4 = \\boxed{7}, after 2 days", given=3, score=1))
+
+
+def test_a_thought_may_take_a_false_sum_back():
+    with pytest.raises(StopIteration):
+        search().send(response("<think>3 + 4 = 8? No.</think>3 + 4 = 7", score=1))
 
 
 @pytest.mark.parametrize("options", [{"answer": "even"}, {"checks_sums": False}])

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from cgpo_lightning.grading.kinds import read_gold
+from cgpo_lightning.problems import thoughts
 from cgpo_lightning.recipes.exploring import Response, Start
 from cgpo_lightning.recipes.prompts import Prompt
 from cgpo_lightning.recipes.sums import Sum, written_sums
 
+_DECIMAL = r"-?\d+(?:\.\d+)?"
 _COST_OF_A_TRY = 0.5  # in nats. Without it, a few problems with flat distributions would take the whole budget.
 
 
@@ -35,14 +37,15 @@ class BestFirst:
 
     def __call__(self, prompt: Prompt) -> Generator[Start, Response]:
         problem = prompt.problem
-        checks = self.checks_sums and problem.answer and read_gold(problem.answer, problem.question)[0] == "number"
+        kind, answer = read_gold(problem.answer, problem.question) if problem.answer else ("", "")
+        checks = self.checks_sums and kind == "number"
         untried, responses = list[_Fork](), list[Response]()
         start, cost = Start(priority=self.entries[problem.id]), 0.0
         while True:
             responses.append(last := (yield start))
-            sums = list(written_sums("".join(last.pieces))) if checks else []
+            sums = _sums(last) if checks else []
             false = next((found for found in sums if found.correction), None)
-            if false or (checks and last.given and _guesses(last, responses[0])):
+            if false or (checks and last.given and _guesses(last, responses[0], answer)):
                 last.score = 0
             if last.right or len(responses) == self.tries:
                 return
@@ -60,6 +63,13 @@ class BestFirst:
                 fork = heapq.heappop(untried)
                 ids, cost = [*responses[fork.parent].ids[: fork.position], fork.token], fork.cost
             start = Start(ids, cost + _COST_OF_A_TRY * len(responses))
+
+
+def _sums(response: Response) -> list[Sum]:
+    """Those in a thought do not count, since a model may try a sum there and take it back."""
+    text = "".join(response.pieces)
+    start = max((end.end() for end in thoughts.END.finditer(text)), default=0)
+    return [found for found in written_sums(text) if found.start >= start]
 
 
 def _tokens(response: Response, found: Sum) -> range:
@@ -82,12 +92,11 @@ def _corrected(response: Response, false: Sum) -> Start:
     return Start(text=f"{text[: false.start]}{false.correction}{''.join(response.pieces[:end])[false.end :]}")
 
 
-def _guesses(fork: Response, first: Response) -> bool:
-    """Whether the model works with sums, and this fork's last number is the result of none.
+def _guesses(fork: Response, first: Response, answer: str) -> bool:
+    """Whether the model works with sums, and this fork gives the answer as the result of none.
 
     Without this rule, the search finds the right answer by trying other digits in its place.
     """
-    text = "".join(fork.pieces).replace(",", "")
-    results = map(float, re.findall(r"=[ $\\]*(-?\d+(?:\.\d+)?)", text))
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
-    return any(written_sums("".join(first.pieces))) and not (numbers and float(numbers[-1]) in results)
+    answer, text = answer.replace(",", ""), "".join(fork.pieces).replace(",", "")
+    results = map(float, re.findall(rf"=[^\d\n=]{{0,12}}?({_DECIMAL})", text))
+    return bool(re.fullmatch(_DECIMAL, answer) and _sums(first) and float(answer) not in results)

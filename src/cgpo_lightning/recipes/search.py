@@ -40,7 +40,7 @@ class Search(Recipe):
     """Solutions first, then best-first search. It needs answers or a checker for the problems that have no solution."""
 
     forks: bool = True
-    """Set to false to sample each try afresh, which is rejection sampling in the same loop."""
+    """Set to false to sample each try afresh. Without `checks_sums` too, that is rejection sampling."""
 
     checks_sums: bool = True
     """Where the answer is a number, a false written sum is corrected, and a response that has one is not right."""

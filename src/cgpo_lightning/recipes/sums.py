@@ -30,6 +30,7 @@ _GOES_ON = re.compile(
     |[\x20,(]{{1,2}}(?:with\x20)?(?:a\x20)?(?:r\d*|rem|remainder|mod|modulo|percent|cents|thousand|[mb]illion)\b""",
     re.VERBOSE | re.IGNORECASE,
 )
+_THOUSANDS_OR_DECIMALS = re.compile(r"(?<![\d.])[1-9]\d{0,2}\.\d{3}(?!\d)")  # 1.500 is either, by the language
 _SPELLINGS = {r"\\?\$|[€£,]|(?<![\d.,])0+(?=\d)": "", r"[×·x]|\\times|\\cdot": "*", r"÷|\\div": "/", "−": "-"}
 _OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
@@ -46,6 +47,8 @@ class Sum:
 def written_sums(text: str) -> Iterator[Sum]:
     for found in _SUM.finditer(text):
         if _BEGUN_EARLIER.search(text, max(0, found.start() - 12), found.start()) or _GOES_ON.match(text, found.end()):
+            continue
+        if _THOUSANDS_OR_DECIMALS.search(found[0]):
             continue
         left, written = found["left"], found["result"].replace(",", "")
         for pattern, plain in _SPELLINGS.items():
