@@ -10,7 +10,9 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from cgpo_lightning.errors import CGPOError
+lazy import yaml
+
+from cgpo_lightning.errors import CGPOError, first_line
 from cgpo_lightning.storage.atomic import atomic, remove, write_json, write_text
 
 LOSS_METRICS = (
@@ -131,3 +133,10 @@ class Run:
                     csv.writer(wider, lineterminator="\n").writerows([columns, *padded])
         with self.metrics.open("a", newline="") as file:
             csv.DictWriter(file, columns, lineterminator="\n").writerow(row)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load(path.read_bytes()) or {})
+    except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise CGPOError(f"{path} is not a config ({first_line(error)}). Correct it, or move it away.") from None

@@ -5,11 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from cgpo_lightning.errors import CGPOError, first_line, require
+from cgpo_lightning.errors import CGPOError, require
 from cgpo_lightning.evaluation.results import Results
-from cgpo_lightning.run import Run
+from cgpo_lightning.run import Run, read_config
 from cgpo_lightning.sharing import HIDDEN, flattened, shareable
 
 _SEEDS = ("seed_everything", "data.seed")
@@ -24,22 +22,13 @@ def _run_config(results: Results) -> Path | None:
     return next(filter(Path.is_file, configs), None)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise CGPOError(f"{path} is not valid YAML ({first_line(error)}). Restore the file that `fit` wrote.") from None
-    require(isinstance(config, dict), f"{path} is empty. Restore the file that `fit` wrote.")
-    return config
-
-
 def option_value(results: Results, option: str) -> str:
     if not (path := _run_config(results)):
         raise CGPOError(
             f"{results.path}: no run folder found for its model ({', '.join(sorted(results.models)) or 'not named'}). "
             "Evaluate RUN/model, or move the results file into the run's folder, beside config.yaml."
         )
-    value: Any = _read(path)
+    value: Any = read_config(path)
     for key in option.split("."):
         value = {**(value.get("init_args") or {}), **value} if isinstance(value, dict) else {}
         require(key in value, f"option={option}: {path} has no `{key}` there. It has: {', '.join(value) or 'a value'}.")
@@ -55,7 +44,7 @@ def differing_options(everything: Sequence[Results]) -> list[dict[str, Any]]:
     paths = list(map(_run_config, everything))
     configs: list[dict[str, Any]] = [{} for _ in paths]
     with suppress(CGPOError):  # a file of that name may be another program's
-        configs = [flattened(_read(path)) if path and all(paths) else {} for path in paths]
+        configs = [flattened(read_config(path)) if path and all(paths) else {} for path in paths]
     names = dict.fromkeys(name for config in configs for name in config if not name.startswith(_NO_EFFECT))
     differing = [name for name in names if any(config.get(name) != configs[0].get(name) for config in configs)]
     if "seed_everything" in differing and all(c.get("data.seed") in (None, c.get("seed_everything")) for c in configs):

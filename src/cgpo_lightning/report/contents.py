@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-import yaml
-
-from cgpo_lightning.errors import CGPOError, first_line
+from cgpo_lightning.errors import CGPOError
 from cgpo_lightning.evaluation.verdict import Outcome, read_outcome
-from cgpo_lightning.run import Run
+from cgpo_lightning.run import Run, read_config
 from cgpo_lightning.sharing import HIDDEN, flattened, shareable
 from cgpo_lightning.storage.tables import read_rows
 
@@ -26,7 +24,7 @@ class RunContents:
 
 
 def read_run(run: Run) -> RunContents:
-    config = _read_config(run.config) if run.config.exists() else {}
+    config = flattened(read_config(run.config)) if run.config.exists() else {}
     config |= {
         name: value
         for name, value in flattened(run.notes().get("options", {})).items()
@@ -62,13 +60,6 @@ def _inputs(config: dict[str, Any]) -> dict[str, str]:
         if config.get("data.hold_out")
         else source("validation_problems"),
     } | ({"Tested on": source("test_problems")} if config.get("data.test_problems") else {})
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        return flattened(dict(yaml.safe_load(path.read_bytes()) or {}))
-    except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise CGPOError(f"{path} is not a config ({first_line(error)}). Correct it, or move it away.") from None
 
 
 def _read_metrics(path: Path) -> dict[str, list[tuple[float, float]]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import batched
 
 import torch
 from torch import Tensor
@@ -30,6 +29,8 @@ from cgpo_lightning.sampling.pages import PageTable
 from cgpo_lightning.sampling.prefill import fill
 from cgpo_lightning.sampling.scheduler import Row, Scheduler
 from cgpo_lightning.sampling.stepper import Stepper
+
+_REMAINDERS_A_PASS = 64
 
 
 class DecodeLoop(Sampler):
@@ -72,8 +73,8 @@ class DecodeLoop(Sampler):
                     if self.cache.reserve(scheduler.table.touched):
                         self.stepper.forget_graphs()
                     fill(self.model, self.cache, admission)
-                    for remainders in batched(admission.remainders, 64, strict=False):
-                        self.stepper.extend(remainders)
+                    for start in range(0, len(admission.remainders), _REMAINDERS_A_PASS):
+                        self.stepper.extend(admission.remainders[start : start + _REMAINDERS_A_PASS])
                     finished: list[tuple[Key, Completion]] = self._advance(scheduler, decoding)
                 yield from finished
         finally:
