@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cgpo_lightning.problems.problem import Problem
+from cgpo_lightning.problems.thoughts import after_thinking
 from cgpo_lightning.recipes.best_first import BestFirst
 from cgpo_lightning.recipes.exploring import Response
 from cgpo_lightning.recipes.sums import written_sums
@@ -21,11 +22,12 @@ from cgpo_lightning.recipes.sums import written_sums
         ("Steps:\n- 3 + 4 = 8 apples", ["7"]),
         ("So, $1,200 - $200 = $900.", ["1000"]),
         ("(2 + 3) * 4 = 21, 2 + 3 x 4 = 14", ["20", None]),
-        ("$3 \\times 4 = 13$ and 8 ÷ 5 = 1", ["12", "1.6"]),
+        ("$3 \\times 4 = 13$ and 8 ÷ 5 = 1.", ["12", "1.6"]),
         ("<<3*4=13>>13", ["12"]),
         ("10 / 3 = 3.33, 20 / 3 = 6.67, 20 / 3 = 6.5", [None, None, "6.67"]),
         ("0.1 + 0.2 = 0.3, 3 - 5 = -2, 3 - 5 = 2", [None, None, "-2"]),
-        ("0.1 + 0.2 = 0.4", ["0.3"]),
+        ("0.1 + 0.2 = 0.5, and 1 / 300 = 0.3", ["0.3", "0.0033"]),
+        ("1. **3 + 4 = 8**, so x = 8 + 1 = 10 and \\( 2 \\cdot 3 = 5 \\).", ["7", "9", "6"]),
     ],
 )
 def test_a_false_sum_gets_its_true_result(text, corrections):
@@ -38,6 +40,16 @@ def test_a_false_sum_gets_its_true_result(text, corrections):
         *("5 apples + 3 + 2 = 10", "x + 3 + 2 = 9", "2 + 3 = 1 + 4", "-3 + 5 = 2", "2^3 + 1 = 9", "3! + 1 + 1 = 8"),
         *("10 / 3 = 3 remainder 1", "10 / 3 = 3 R1", "1/2 = 50%", "1 1/2 + 2 = 3.5", "7 / 2 = 3 1/2", "4 / 8 = 1/2"),
         *("20% of 50 + 10 = 20", "9 + 5 = 2 (mod 12)", "3 + 4 = 2x", "2(3 + 4) = 14", "3 / 0 = 1", "2 + 3) = 10"),
+        *(
+            "600 + 900 = 1{,}500",
+            "600 + 900 = 1,\\!500",
+            "600 + 900 = 1\\,500",
+            "10/3 = 3.\\overline{3}",
+            "3 ÷ 1/4 = 12",
+        ),
+        *("$17 \\div 5 = 3$ with a remainder of 2", "17 / 5 = 4 buses (rounded up)", "$5 + 4 = 2$ (mod 7)"),
+        *("12 + 8 = 2 + x", "100 - 20 = 4 (x + 1)", "10 \u2013 3 + 2 = 9", "x \\pm 2 + 1 = 5", "25 * 8 = $2.00"),
+        *("45 + 15 = 1 hour", "9 + 5 = 2 pm", "Days 1-5 = 50 pages", "In base 2, 1 + 1 = 10", "6 / 1/2 = 12"),
         *("4:30 + 1 = 5:30", "500 * 4 = 2 thousand", "\\frac{1}{2} * 4 + 1 = 3", "3 / 6 = \\frac{1}{2}"),
         *("2 * 3 = 6 = 2 + 4 - x", "sqrt(9 + 16) = 5", "√(9 + 16) = 5", "1 000 + 5 = 1 005", "1.000 + 500 = 1.500"),
     ],
@@ -59,7 +71,7 @@ def response(text, given=0, score=0):
     """Each character is a token, whose one alternative costs less the later it stands."""
     ids = [*map(ord, text), 0]
     alternatives = [{token: 0, 1: 1 - place / 100} for place, token in enumerate(ids)]
-    return Response(ids, given, score, alternatives[given:], [*text, "<end>"])
+    return Response(ids, given, score, alternatives[given:], [*text, "<end>"], after_thinking(text))
 
 
 def search(answer="7", checks_sums=True):
@@ -89,6 +101,8 @@ def test_a_fork_that_guesses_the_answer_is_not_right():
 
 
 def test_a_thought_may_take_a_false_sum_back():
+    assert not search().send(response("<think>3 + 4 = 8, or")).text
+    assert search().send(response("<think>Hm.</think> 3 + 4 = 8.")).text == "<think>Hm.</think> 3 + 4 = 7."
     with pytest.raises(StopIteration):
         search().send(response("<think>3 + 4 = 8? No.</think>3 + 4 = 7", score=1))
 

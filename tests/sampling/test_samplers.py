@@ -229,6 +229,18 @@ def test_a_start_that_leaves_a_stored_response_for_a_few_tokens_runs_only_those(
     assert sizes[:2] == [2 + 11, 2]
 
 
+@pytest.mark.parametrize("placement", [tiny.FP32, tiny.BF16])
+def test_a_remainder_whose_pages_all_count_as_shared_is_run_rightly(llama, placement):
+    sampler, prompt = decode.DecodeLoop(tiny.fast_model(llama, placement), page_size=8), list(range(50, 98))
+    [expected] = decode.DecodeLoop(sampler.model).sample(
+        requests := [Request([*prompt[:33], *range(200, 216)], 1, 0)], DECODING
+    )
+    sampler.sample([Request(prompt, 1, seed=0)], DECODING)
+    assert sampler.sample(requests, DECODING)[0].top_probabilities == pytest.approx(
+        expected.top_probabilities, abs=0.03
+    )
+
+
 @pytest.mark.parametrize("size", [4096, 320, 45])
 def test_the_runners_up_are_those_of_a_sort_and_a_greedy_tie_goes_to_the_lowest_id(size):
     logits = torch.randn(20, size, generator=torch.Generator().manual_seed(size))

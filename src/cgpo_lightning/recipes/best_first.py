@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from cgpo_lightning.grading.kinds import read_gold
-from cgpo_lightning.problems import thoughts
 from cgpo_lightning.recipes.exploring import Response, Start
 from cgpo_lightning.recipes.prompts import Prompt
 from cgpo_lightning.recipes.sums import Sum, written_sums
 
-_DECIMAL = r"-?\d+(?:\.\d+)?"
 _COST_OF_A_TRY = 0.5  # in nats. Without it, a few problems with flat distributions would take the whole budget.
 
 
@@ -67,9 +65,10 @@ class BestFirst:
 
 def _sums(response: Response) -> list[Sum]:
     """Those in a thought do not count, since a model may try a sum there and take it back."""
-    text = "".join(response.pieces)
-    start = max((end.end() for end in thoughts.END.finditer(text)), default=0)
-    return [found for found in written_sums(text) if found.start >= start]
+    text = response.after_thought.strip()
+    start = "".join(response.pieces).rfind(text)
+    found = written_sums(text) if start >= 0 else ()
+    return [replace(one, start=start + one.start, end=start + one.end) for one in found]
 
 
 def _tokens(response: Response, found: Sum) -> range:
@@ -97,6 +96,7 @@ def _guesses(fork: Response, first: Response, answer: str) -> bool:
 
     Without this rule, the search finds the right answer by trying other digits in its place.
     """
-    answer, text = answer.replace(",", ""), "".join(fork.pieces).replace(",", "")
-    results = map(float, re.findall(rf"=[^\d\n=]{{0,12}}?({_DECIMAL})", text))
-    return bool(re.fullmatch(_DECIMAL, answer) and _sums(first) and float(answer) not in results)
+    answer, text, sums = answer.replace(",", ""), "".join(fork.pieces), _sums(fork)
+    is_understood = re.fullmatch(r"-?\d+(?:\.\d+)?", answer) and fork.after_thought.count("=") == len(sums)
+    results = (float(text[found.start : found.end].replace(",", "")) for found in sums)
+    return bool(is_understood and _sums(first) and float(answer) not in results)

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from cgpo_lightning.grading import Grader, Verdicts
 from cgpo_lightning.pairs.schema import IDS
+from cgpo_lightning.problems.thoughts import after_thinking
 from cgpo_lightning.recipes.prompts import Prompt, response_ids
 from cgpo_lightning.sampling.interface import Alternatives, Completion, Decoding, Request
 from cgpo_lightning.sampling.responder import Responder
@@ -50,7 +51,9 @@ class Response:
     alternatives: list[Alternatives] = field(default_factory=list)
     """For each token after the given ones. Only the explorer sees these, since they are not stored."""
     pieces: list[str] = field(default_factory=list)
-    """Each token's text. These are not stored either."""
+    """Each token's text. This and the next are not stored either."""
+    after_thought: str = ""
+    """Its text, less any thought."""
 
     @property
     def right(self) -> bool:
@@ -73,7 +76,7 @@ class Exploration:
         self, responder: Responder, grader: Grader, options: DataOptions, budget: float | None, advance: Advance
     ) -> None:
         self.responder, self.grader, self.options, self.advance = responder, grader, options, advance
-        self.tokens_left = np.inf if budget is None else budget
+        self.tokens_left = np.inf if budget is None else max(0, budget)
         """Less all that the requests under way may still generate, so that the budget is never overrun."""
         self.ready: list[tuple[float, int, _Tree]] = []
         self.grading = deque[tuple[_Tree, Verdicts]]()
@@ -142,13 +145,14 @@ class Exploration:
             heapq.heappush(self.ready, (priority, next(self.arrivals), tree))
             return
         self.responder.usage.update(sequences=1, cut_off=not ended)
-        text = self.responder.response_text(tree.prompt.ids, ids) if ended else ""
-        self.grading.append((tree, self.grader.submit([text], [tree.prompt.problem.gold])))
+        response, text = tree.responses[-1], self.responder.response_text(tree.prompt.ids, ids)
+        response.pieces, response.after_thought = self.responder.token_texts(ids), after_thinking(text)
+        self.grading.append((tree, self.grader.submit([text if ended else ""], [tree.prompt.problem.gold])))
 
     def _settle(self) -> None:
         tree, verdicts = self.grading.popleft()
         response = tree.responses[-1]
-        response.score, response.pieces = verdicts.scores()[0] or 0, self.responder.token_texts(response.ids)
+        response.score = verdicts.scores()[0] or 0
         self._ask(tree, response)
 
     def _ask(self, tree: _Tree, last: Any) -> None:

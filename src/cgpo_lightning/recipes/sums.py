@@ -4,6 +4,7 @@ Only a sum that can be read in one way counts. One with units or variables, or i
 """
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Iterator
@@ -20,17 +21,30 @@ _SUM = re.compile(
     \x20?=\x20?{_DOLLAR}(?P<result>-?(?>{_NUMBER}))""",
     re.VERBOSE,
 )
-_BEGUN_EARLIER = re.compile(
-    r"""(?:\S\x20*[-*]|[-−](?!\x20)|[\d+/×÷·−^%√)}\]|!]
-    |\b(?:x|of|by|times|cdot|div|plus|minus|twice|half|sqrt|log|ln|sin|cos|tan|mod))\x20*\Z""",
-    re.VERBOSE | re.IGNORECASE,
+# A sum must have prose, or the edge of a line or of a formula, on both sides.
+_BEFORE = re.compile(
+    r"""(?:^\x20*(?:[-*•]\x20|\d+[.)]\x20)? | [:,.;]\x20 | =\x20? | (?<![\w\\])[^\W\d_]{2,}\x20 | << | \\[(\[]\x20?)
+    (?:\*\*|\$\$?\x20?)?\Z""",
+    re.VERBOSE,
 )
-_GOES_ON = re.compile(
-    rf"""\w|[.,:]\d|\x20?(?:{_OPERATOR}\x20?[\d($\\]|[\d%^!√π]|\(\d|\\(?:%|frac|sqrt|pi|p?mod))
-    |[\x20,(]{{1,2}}(?:with\x20)?(?:a\x20)?(?:r\d*|rem|remainder|mod|modulo|percent|cents|thousand|[mb]illion)\b""",
-    re.VERBOSE | re.IGNORECASE,
+_AFTER = re.compile(r"(?:\*\*|\x20?(?:\$\$?|\\[)\]]))?(?:\x20?\Z|[.,;)](?![\d\\])|>>|\x20?=|\x20[^\W\d_]{2})")
+_WORD_BEFORE = re.compile(
+    r"\b(?:of|by|times|plus|minus|twice|half|sqrt|log|ln|sin|cos|tan)\W*\Z|\b(?:base|binary|mod|modulo)\b", re.I
 )
-_THOUSANDS_OR_DECIMALS = re.compile(r"(?<![\d.])[1-9]\d{0,2}\.\d{3}(?!\d)")  # 1.500 is either, by the language
+_WORD_AFTER = re.compile(
+    r"\W*(?:percent|cents|dozen|hundred|thousand|[mb]illion|times|plus|minus|over|pi|[ap]m)\b|.*\b(?:base|mod|modulo)\b",
+    re.I,
+)
+_AMBIGUOUS = re.compile(
+    r"""(?<![\d.])[1-9]\d{0,2}\.\d{3}(?!\d)  # 1.500 has thousands or decimals, by the language
+    | (?:[/÷]|\\div)\x20[\d.,]+/\d           # 3 ÷ 1/4 divides by a fraction
+    | ^\d+-\d+\x20=                          # 1-5 = 50 is about a range""",
+    re.VERBOSE,
+)
+_HAS_WORDS = re.compile(r"=.*(?:[^\W\d_]|[$€£]\d)")
+"""They may say that a result is rounded, leaves a remainder, or is in a larger unit."""
+_UNITS = (60, 100, 1000)
+_CONTEXT = 80
 _SPELLINGS = {r"\\?\$|[€£,]|(?<![\d.,])0+(?=\d)": "", r"[×·x]|\\times|\\cdot": "*", r"÷|\\div": "/", "−": "-"}
 _OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
@@ -46,9 +60,10 @@ class Sum:
 
 def written_sums(text: str) -> Iterator[Sum]:
     for found in _SUM.finditer(text):
-        if _BEGUN_EARLIER.search(text, max(0, found.start() - 12), found.start()) or _GOES_ON.match(text, found.end()):
-            continue
-        if _THOUSANDS_OR_DECIMALS.search(found[0]):
+        before = text[max(0, found.start() - _CONTEXT) : found.start()].rpartition("\n")[2]
+        after = text[found.end() : found.end() + _CONTEXT].partition("\n")[0]
+        is_alone = _BEFORE.search(before) and _AFTER.match(after)
+        if not is_alone or _WORD_BEFORE.search(before) or _WORD_AFTER.match(after) or _AMBIGUOUS.search(found[0]):
             continue
         left, written = found["left"], found["result"].replace(",", "")
         for pattern, plain in _SPELLINGS.items():
@@ -57,9 +72,12 @@ def written_sums(text: str) -> Iterator[Sum]:
             value = _value(ast.parse(left, mode="eval").body)
         except SyntaxError, ZeroDivisionError:
             continue
-        decimals, error = len(written.partition(".")[2]), abs(value - Fraction(written))
-        is_true = error < Fraction(1, 10**decimals) if decimals else not error  # the last decimal may be rounded
-        yield Sum(*found.span("result"), None if is_true else _spelled(value))
+        decimals, result = len(written.partition(".")[2]), Fraction(written)
+        is_near = abs(value - result) < Fraction(1, 10**decimals)
+        if value == result or (decimals and is_near):  # the last decimal may be rounded
+            yield Sum(*found.span("result"), None)
+        elif not (_HAS_WORDS.search(found[0] + after) and (is_near or any(value == result * n for n in _UNITS))):
+            yield Sum(*found.span("result"), _spelled(value))
 
 
 def _value(node: Any) -> Fraction:
@@ -69,5 +87,7 @@ def _value(node: Any) -> Fraction:
 
 
 def _spelled(value: Fraction) -> str:
-    """Exactly, if six decimals are enough, and else with two."""
-    return f"{value:.6f}".rstrip("0").rstrip(".") if 10**6 % value.denominator == 0 else f"{value:.2f}"
+    """Exactly, if six decimals are enough, and else with two decimals or two significant digits."""
+    if 10**6 % value.denominator == 0:
+        return f"{value:.6f}".rstrip("0").rstrip(".")
+    return f"{value:.{max(2, 1 - math.floor(math.log10(abs(value))))}f}"

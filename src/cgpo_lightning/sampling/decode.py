@@ -30,8 +30,6 @@ from cgpo_lightning.sampling.prefill import fill
 from cgpo_lightning.sampling.scheduler import Row, Scheduler
 from cgpo_lightning.sampling.stepper import Stepper
 
-_REMAINDERS_A_PASS = 64
-
 
 class DecodeLoop(Sampler):
     def __init__(
@@ -73,8 +71,7 @@ class DecodeLoop(Sampler):
                     if self.cache.reserve(scheduler.table.touched):
                         self.stepper.forget_graphs()
                     fill(self.model, self.cache, admission)
-                    for start in range(0, len(admission.remainders), _REMAINDERS_A_PASS):
-                        self.stepper.extend(admission.remainders[start : start + _REMAINDERS_A_PASS])
+                    self.stepper.extend(admission.remainders, max(64, self.slots))
                     finished: list[tuple[Key, Completion]] = self._advance(scheduler, decoding)
                 yield from finished
         finally:

@@ -68,14 +68,15 @@ class Stepper:
     def forget_graphs(self) -> None:
         self.graphs = self.graphs and Graphs()
 
-    def extend(self, remainders: Sequence[tuple[Row, int]]) -> None:
-        """Store the rest of each row's context, in one step in which each missing token is a row of its own."""
+    def extend(self, remainders: Sequence[tuple[Row, int]], size: int) -> None:
+        """Store the rest of each row's context. Each missing token is a row of its own, in steps of `size` rows."""
         rows = []
         for row, known in remainders:
             context = row.context()
             ends = range(known + 1, len(context) + 1)
             rows += [Row(None, Request(context[:end], 1, 0), pages=row.pages) for end in ends]
-        self._states(*self.inputs(rows))
+        for start in range(0, len(rows), size):
+            self._states(*self.inputs(rows[start : start + size]), compiled=False)
 
     def inputs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:  # -> (B, 6), (P, 3)
         counters, pieces, size = [], list[tuple[int, int, int]](), self.cache.page_size
@@ -95,19 +96,19 @@ class Stepper:
     def step(self, decoding: Decoding, counters: Tensor, pieces: Tensor) -> tuple[Tensor, ...]:
         """Draw one token for each row. This touches nothing on the host."""
         token, position, count, seed, last_position, first_piece = counters.T.contiguous()
-        states = self._states(counters, pieces)
+        states = self._states(counters, pieces, compiled=self.compiled)
         logits = self.model.head.logits(states).to(token.device)
         others = runners_up(logits, decoding.alternatives)
         token, confidence = draw(logits, seed, count, decoding)
         following = (token, (position + 1).minimum(last_position), count + 1, seed, last_position, first_piece)
         return torch.stack(following, 1), confidence, others, states
 
-    def _states(self, counters: Tensor, pieces: Tensor) -> Tensor:
+    def _states(self, counters: Tensor, pieces: Tensor, *, compiled: bool) -> Tensor:
         token, position, *_, first_piece = counters.T.contiguous()
         (rows, pages, starts), size = pieces.T.contiguous(), self.cache.page_size
         cells = pages[first_piece + position // size] * size + position % size
         attention = self.cache.attention(Step(position, cells, rows, pages, starts))
-        with self._decoding_blocks():
+        with self._decoding_blocks(compiled):
             return self.model.hidden(Packed(token[None], [], position[None]), attention).to(token.device)
 
     @cached_property
@@ -120,9 +121,9 @@ class Stepper:
             if "forward" not in vars(block)
         }
 
-    def _decoding_blocks(self) -> AbstractContextManager[None]:
+    def _decoding_blocks(self, compiled: bool) -> AbstractContextManager[None]:
         """Lend each layer its store, and each block its compiled form."""
-        blocks = self._compiled_blocks if self.compiled else {}
+        blocks = self._compiled_blocks if compiled else {}
         stores = [(vars(module), "cgpo_store", stores) for module, stores in self.cache.stores.items()]
         return filled(stores + [(vars(block), "forward", form) for block, form in blocks.items()])
 
