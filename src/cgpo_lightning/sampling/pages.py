@@ -4,17 +4,20 @@ Pages form a tree, as their tokens do. A sequence holds a path from the root, an
 full, which are its own. A page that nobody holds can still be found by its tokens until it is taken for others.
 """
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
 
 import numpy as np
 
-from cgpo_lightning.models.tree import Ids
+from cgpo_lightning.models.tree import Ids, common_length
 
 SPARE = 0
 """The number of a page that no sequence holds. Rows that only pad a step write to it."""
 _TOKEN_BYTES = 4
+_ORDER = attrgetter("tokens", "number")
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +27,23 @@ class Page:
     tokens: bytes = b""
     """The tokens whose keys and values it is known to hold."""
     holders: int = 0
-    children: dict[Page, None] = field(default_factory=dict)
+    children: list[Page] = field(default_factory=list)
+    """In the order of their tokens, so that the best match for any tokens lies next to their place."""
+
+    def add(self, child: Page) -> None:
+        insort(self.children, child, key=_ORDER)
+
+    def remove(self, child: Page) -> None:
+        del self.children[bisect_left(self.children, _ORDER(child), key=_ORDER)]
+
+    def nearest(self, tokens: bytes) -> tuple[Page, int]:
+        """The child that begins with the most of these tokens, and their number."""
+        place = bisect_left(self.children, (tokens, 0), key=_ORDER)
+        near = reversed(self.children[max(0, place - 1) : place + 1])
+        found = [
+            (child, common_length(*(np.frombuffer(x, np.int32) for x in (child.tokens, tokens)))) for child in near
+        ]
+        return max(found, key=itemgetter(1), default=(self, 0))
 
 
 class PageTable:
@@ -49,14 +68,8 @@ class PageTable:
         """The longest start of `ids` that is held: its full pages, any page that holds its end, and its length."""
         path, length = [self.root], 0
         for tokens in self._by_page(ids):
-            best, size = self.root, _TOKEN_BYTES  # of equals the oldest is taken, which is sure to have been filled
-            for child in path[-1].children:
-                if child.tokens.startswith(tokens):
-                    best, size = child, len(tokens) + _TOKEN_BYTES
-                    break
-                while child.tokens.startswith(tokens[:size]):
-                    best, size = child, size + _TOKEN_BYTES
-            length += (count := size // _TOKEN_BYTES - 1)
+            best, count = path[-1].nearest(tokens)
+            length += count
             if count < self.page_size:
                 return path[1:], [best] * bool(count), length
             path.append(best)
@@ -81,16 +94,19 @@ class PageTable:
             else:
                 old, _ = self.free.popitem(last=False)
                 assert old.parent and not old.children
-                del old.parent.children[old]
+                old.parent.remove(old)
                 number = old.number
             parent = path[-1] if path else self.root
             path.append(Page(number, parent, holders=1))
-            parent.children[path[-1]] = None
+            parent.add(path[-1])
 
     def record(self, path: Sequence[Page], ids: Ids) -> None:
         """Say that `path` holds `ids`, so that other sequences can find them."""
         for page, tokens in zip(path, self._by_page(ids), strict=False):
-            page.tokens = max(page.tokens, tokens, key=len)
+            if page.parent and len(tokens) > len(page.tokens):
+                page.parent.remove(page)
+                page.tokens = tokens
+                page.parent.add(page)
 
     def _by_page(self, ids: Ids) -> list[bytes]:
         data, size = np.asarray(ids, dtype=np.int32).tobytes(), self.page_size * _TOKEN_BYTES

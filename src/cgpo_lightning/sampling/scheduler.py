@@ -89,13 +89,12 @@ class Scheduler:
             table.extend(row.pages, needed)
             sources += source
             admission.copies += [(page, row.pages[len(shared)]) for page in source]
-            if afresh:
+            if afresh:  # only these are recorded now, since other new rows may copy only what the prefill has written
                 admission.prefills.append((row, len(shared) * table.page_size))
+                table.record(row.pages, context)
                 fresh.update(row.pages[len(shared) :])
             elif missing:
                 admission.remainders.append((row, known))
-            if afresh or not missing:  # a remainder is run last, so no other new row may count on it
-                table.record(row.pages, context)
             self.running.append(row)
         table.release(sources)  # held until here, so that no other new row took them
         return admission
