@@ -96,7 +96,9 @@ class Corpus:
         """The policy, or with `source` another model that is prompted as it is."""
         options = self.options
         arguments = source or self.source, self.task, placement
-        settings = self.responder_settings | {"quantization": options.quantization if building else None}
+        settings: dict[str, Any] = self.responder_settings | {
+            "quantization": options.quantization if building else None
+        }
         if building and options.server:
             return RemoteResponder(options.server, self.cache, *arguments, **settings)
         return Responder(*arguments, **settings)
