@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Sequence
 
 from tqdm.auto import tqdm
 
@@ -26,3 +27,13 @@ def duration(seconds: float) -> str:
 
 def counted(number: float, noun: str) -> str:
     return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+
+
+def aligned(table: Sequence[Sequence[str]]) -> str:
+    """A table as plain text, with the first column set to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines = (
+        [name.ljust(first), *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))]
+        for name, *cells in table
+    )
+    return "\n".join("  ".join(cells).rstrip() for cells in lines)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cgpo_lightning.errors import require
+from cgpo_lightning.log import aligned
 from cgpo_lightning.storage.atomic import write_text
 lazy from cgpo_lightning.charts import intervals
 lazy from cgpo_lightning.evaluation.results import Results, missing_verdicts, read_results, row_id
@@ -64,7 +65,7 @@ def compare(
         )
     table = _table(everything, names, _groups(first, by) if by else [])
     notes += ["With a row for each value, some small p-values are expected by luck."] * bool(by)
-    print(_as_text(table), "", *notes, sep="\n")
+    print(aligned(table), "", *notes, sep="\n")
     if markdown:
         write_text(Path(markdown).expanduser(), "\n\n".join([_as_markdown(table), *map(_escape, notes)]) + "\n")
         print(f"Wrote {markdown}.")
@@ -187,13 +188,6 @@ def _checker_is_unproven(base: Results, other: Results) -> bool:
     """A checker is recorded as "NAME source HASH". Format version 2 wrote "NAME HASH", with a hash of its bytecode."""
     ours, theirs = (min(side.settings.get("grader", [""])).split() for side in (base, other))
     return ours[:1] == theirs[:1] and {len(ours), len(theirs)} == {2, 3}
-
-
-def _as_text(table: Table) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)]).rstrip() for name, *cells in table
-    )
 
 
 def _as_markdown(table: Table) -> str:

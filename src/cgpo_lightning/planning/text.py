@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cgpo_lightning.log import duration
+from cgpo_lightning.log import aligned, duration
 from cgpo_lightning.progress import STAGES
 
 _NAMES = {"rollouts": "continue from the forks", "reward": STAGES["forks"], "loading and saving": "load and save"}
@@ -39,27 +39,19 @@ def plan_text(plan: dict[str, Any]) -> str:
     path = "It takes the prefix tree, if a probe of its weights agrees."
     if reason := plan["plain_path_since"]:
         path = f"It takes the plain path, since {reason}. That is slower than the times below, which are the tree's."
+    header = ["with --config", "trains", "GiB without activations", "peak GiB", "time"]
     return "\n\n".join(
         [
             f"{plan['policy']} has {plan['billion_weights']:.3g} billion weights. The plan is for {plan['devices']} × "
             f"{plan['device']}{sharded}, with {plan['usable_gib']:.1f} GiB to use on each.\n{path}",
-            _table(["stage", "tokens", "batch size", "peak GiB", "time"], stages),
-            _table(
-                ["with --config", "trains", "GiB without activations", "peak GiB", "time", "cost" if price else ""],
-                modes,
-            ),
+            aligned([["stage", "tokens", "batch size", "peak GiB", "time"], *stages]),
+            aligned([[*header, "cost" if price else ""], *modes]),
             f"Measured: {'; '.join(plan['measured'])}.\nAssumed: {'; '.join(plan['assumed'])}.\n"
             "Memory is calculated from the model's config.",
             f"{verdict} It needs {plan['disk_gib']:,.1f} GiB of disk.",
             *filter(None, [plan["probe"]]),
         ]
     )
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)] for row in (header, *rows))
-    return "\n".join("  ".join(cells).rstrip() for cells in lines)
 
 
 def _gib(value: float) -> str:

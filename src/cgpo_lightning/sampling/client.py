@@ -75,10 +75,14 @@ class Client:
         return None
 
     @property
+    def is_sglang(self) -> bool:
+        return self.listed[0].get("owned_by") == "sglang"
+
+    @property
     def max_length(self) -> int | None:
         """The most tokens of a prompt and its response. SGLang keeps one place of its context free."""
         card = self.named or self.listed[0]
-        return card.get("max_model_len") and card["max_model_len"] - (card.get("owned_by") == "sglang")
+        return card.get("max_model_len") and card["max_model_len"] - self.is_sglang
 
     def has_route(self, path: str) -> bool:
         return self._request("GET", path).status == 200

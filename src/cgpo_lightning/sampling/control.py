@@ -14,19 +14,15 @@ class ServerControl:
         self.client, self.sleeps = Client(url, model="", vocabulary=0, connections=0), sleeps
 
     @cached_property
-    def is_sglang(self) -> bool:
-        return self.client.listed[0].get("owned_by") == "sglang"
-
-    @cached_property
     def takes_weights(self) -> bool:
-        takes = self.is_sglang or self.client.has_route("/is_sleeping")
+        takes = self.client.is_sglang or self.client.has_route("/is_sleeping")
         require(takes or not self.sleeps, f"{self.client.url} cannot do what data.server_sleeps asks. {NEEDS}")
         return takes
 
     def serve(self, folder: Path) -> None:
         """Wake the server, have it read the model in `folder`, and clear what it cached with the earlier weights."""
         order, path = self.client.order, str(folder.absolute())
-        if self.is_sglang:
+        if self.client.is_sglang:
             if self.sleeps:
                 order("/resume_memory_occupation")
             order("/update_weights_from_disk", {"model_path": path, "flush_cache": True})
@@ -40,4 +36,4 @@ class ServerControl:
 
     def sleep(self) -> None:
         """It forgets its weights."""
-        self.client.order("/release_memory_occupation" if self.is_sglang else "/sleep?level=2")
+        self.client.order("/release_memory_occupation" if self.client.is_sglang else "/sleep?level=2")
