@@ -1,10 +1,13 @@
 import functools
 import gc
 import os
+import shutil
 
 # Set before the libraries load. Tests run two at a time, and must neither reach the network nor a user's cache.
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 os.environ |= {"TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 import docstring_parser
 import pytest

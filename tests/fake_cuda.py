@@ -28,11 +28,11 @@ from cgpo_lightning.models.guards import mark_layers
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.models.tree import pack_tree
 from cgpo_lightning.pairs.store import Example
-from cgpo_lightning.sampling.flash_cache import FlashCache
 from cgpo_lightning.sampling.interface import Decoding, Request
 from cgpo_lightning.sampling.pages import PageTable
 from cgpo_lightning.sampling.scheduler import Scheduler
 from cgpo_lightning.sampling.stepper import Stepper
+from cgpo_lightning.sampling.triton_cache import TritonCache
 from cgpo_lightning.training import gradients, scoring
 from cgpo_lightning.training import model as trainable
 from cgpo_lightning.training.model import TrainableModel
@@ -211,7 +211,7 @@ def fake_stepper(shape, rows, length, folder, layers=None, **options):
         fake_model(shape, folder, layers=layers, optimizer="adamw_8bit_stochastic", **options) as (model, meter),
         torch.no_grad(),
     ):
-        table, cache = PageTable(256, 8192), FlashCache(256, 8192)
+        table, cache = PageTable(64, 32768), TritonCache(64, 32768)
         cache._zeros = lambda like, *shape: like.new_zeros(cache.pages, *shape)
         scheduler = Scheduler(table, enumerate(Request([n] * length, 99, n) for n in range(rows)), rows, 8)
         scheduler.admit()

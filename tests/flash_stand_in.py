@@ -6,17 +6,16 @@ import types
 import torch
 
 from cgpo_lightning.models import attention, backbone
-from cgpo_lightning.sampling import flash_cache
+from cgpo_lightning.sampling import triton_cache
 
 _real_call = attention.torch_flash
 
 
-def varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, causal, window=(-1, -1), softcap=0.0, seqused_k=None):
+def varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, causal, window=(-1, -1), softcap=0.0):
     assert cu_q.dtype == cu_k.dtype == torch.int32 and len(cu_q) == len(cu_k) and cu_q[-1] == len(q)
     outputs, totals = [], []
     for i in range(len(cu_q) - 1):
-        end = cu_k[i + 1] if seqused_k is None else cu_k[i] + seqused_k[i]
-        queries = q[cu_q[i] : cu_q[i + 1]]
+        queries, end = q[cu_q[i] : cu_q[i + 1]], cu_k[i + 1]
         keys, values = (x[cu_k[i] : end].repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         assert len(queries) <= max_q and 0 < len(keys) == end - cu_k[i] <= max_k
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
@@ -46,10 +45,22 @@ def _flash_attn(*arguments, softmax_scale, causal, window_size, softcap):
     return varlen(*arguments, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap)[0]
 
 
+def paged(q, keys, values, table, positions, scale, window, softcap):
+    """The plain form of the decode kernel, which Triton's interpreter runs too slowly for whole responses."""
+    table = table[:, : positions.max() // keys.shape[1] + 1]
+    keys, values = (x[table].flatten(1, 2).repeat_interleave(q.shape[1] // x.shape[2], 2) for x in (keys, values))
+    scores = torch.einsum("bhd,bkhd->bhk", q, keys) * scale
+    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    age = positions[:, None, None] - torch.arange(keys.shape[1], device=q.device)
+    scores = scores.masked_fill((age < 0) | (age >= (window or torch.inf)), -torch.inf)
+    return torch.einsum("bhk,bkhd->bhd", scores.softmax(-1), values)
+
+
 def install(monkeypatch, kernel):
     monkeypatch.setattr(backbone, "usable_kernels", lambda *_: [kernel])
     monkeypatch.setattr(attention, "torch_flash", _torch_flash)
-    monkeypatch.setattr(flash_cache, "torch_flash", _torch_flash)
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(triton_cache, "paged_attention", paged)
     module = types.ModuleType("flash_attn")
     module.__spec__, module.flash_attn_varlen_func = types.SimpleNamespace(origin=None), _flash_attn
     monkeypatch.setitem(sys.modules, "flash_attn", module)

@@ -12,7 +12,7 @@ from cgpo_lightning import CGPOError
 from cgpo_lightning.models.attention import FLASH_ATTN, TORCH_FLASH
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.cpu import prepack
-from cgpo_lightning.sampling import bag_cache, decode, flash_cache, stepper
+from cgpo_lightning.sampling import bag_cache, decode, stepper, triton_cache
 from cgpo_lightning.sampling.draw import draw, runners_up, top_tokens
 from cgpo_lightning.sampling.generate import GenerateLoop
 from cgpo_lightning.sampling.interface import Decoding, Request
@@ -75,8 +75,6 @@ class NoGraphs:
 def test_any_page_size_with_or_without_pauses_gives_the_plain_paths_tokens(
     models, monkeypatch, kind, flash, page_size, pages
 ):
-    if flash and page_size == 1 and kind != "mistral":  # the stand-in takes each page in turn, so one kind must do
-        page_size, pages = 3, 54
     requests = make_requests(8)
     requests += [Request(requests[3].prompt_ids, 30, seed) for seed in range(3)]
     decoding = replace(DECODING, stop_ids=frozenset([tiny.EOS]))
@@ -95,13 +93,12 @@ def test_any_page_size_with_or_without_pauses_gives_the_plain_paths_tokens(
 
 
 @pytest.mark.parametrize("fails", ["Capturing", "Compiling"])
-def test_a_failed_capture_or_compilation_and_too_many_pieces_change_no_token(llama, monkeypatch, capsys, fails):
+def test_a_failed_capture_or_compilation_changes_no_token(llama, monkeypatch, capsys, fails):
     def fail(*_, **__):
         raise RuntimeError("no luck")
 
     expected = decode.DecodeLoop(tiny.fast_model(llama)).sample(requests := make_requests(4), DECODING)
     flash_stand_in.install(monkeypatch, TORCH_FLASH)
-    monkeypatch.setattr(flash_cache, "MOST_PIECES", 3)
     monkeypatch.setattr(stepper, "Graphs", NoGraphs)
     monkeypatch.setattr(stepper, "missing_compiler", lambda _: None)
     monkeypatch.setattr(stepper.Stepper, "steps_before_compiling", 3)
@@ -112,6 +109,24 @@ def test_a_failed_capture_or_compilation_and_too_many_pieces_change_no_token(lla
     assert_same(sampler.sample(requests, DECODING), expected)
     assert "".join(capsys.readouterr()).count(f"{fails} the decode step failed (no luck") == 1
     assert bool(sampler.stepper.graphs) == (fails == "Compiling")
+
+
+def test_without_a_compiler_a_flash_model_decodes_the_same_tokens_without_triton(llama, monkeypatch):
+    expected = make_sampler(tiny.fast_model(llama)).sample(requests := make_requests(4), DECODING)
+    flash_stand_in.install(monkeypatch, TORCH_FLASH)
+    monkeypatch.setattr(triton_cache, "missing_compiler", lambda _: "a compiler")
+    sampler = make_sampler(tiny.fast_model(llama))
+    assert_same(sampler.sample(requests, DECODING), expected)
+    assert isinstance(sampler.cache, bag_cache.BagCache) and not sampler.stepper.graphs
+
+
+def test_a_soft_capped_model_decodes_from_pages_with_flash_attn(models, monkeypatch):
+    folder, requests = models("gemma2"), make_requests(4)
+    expected = GenerateLoop(LanguageModel(tiny.plain_model(folder), tiny.FP32)).sample(requests, DECODING)
+    flash_stand_in.install(monkeypatch, FLASH_ATTN)
+    sampler = make_sampler(tiny.fast_model(folder), graphs=False)
+    assert_same(sampler.sample(requests, DECODING), expected)
+    assert isinstance(sampler.cache, triton_cache.TritonCache)
 
 
 def test_continuations_start_from_the_pages_of_their_sample_and_a_limit_reserves_nothing(llama):
@@ -168,15 +183,6 @@ def test_a_store_that_grows_keeps_its_content(llama, monkeypatch):
     sampler.sample(requests[:1], DECODING)
     assert_same(sampler.sample(requests, DECODING), expected)
     assert 64 < sampler.cache.pages <= 2 * sampler.table.touched
-
-
-def test_a_soft_capped_model_on_flash_attn_samples_through_generate_and_still_scores_on_the_tree(models, monkeypatch):
-    requests = make_requests(4)
-    expected = make_sampler(tiny.fast_model(models("gemma2"))).sample(requests, DECODING)
-    flash_stand_in.install(monkeypatch, FLASH_ATTN)
-    model = tiny.fast_model(models("gemma2"))
-    assert_same(make_sampler(model).sample(requests, DECODING), expected)
-    assert model.kernel == FLASH_ATTN and model.hf.config._attn_implementation == "cgpo"
 
 
 def test_greedy_output_equals_generate(llama):

@@ -11,7 +11,7 @@ from cgpo_lightning.models.source import ModelSource
 GIB = 2**30
 MOST_SLOTS = {"cpu": 256, "cuda": 512}
 """Sequences that are decoded at once. Past these, a step's time grows in proportion to its rows."""
-PAGE_SIZE = {"cpu": 64, "cuda": 256}
+PAGE_SIZE = 64
 """Tokens in a page of the KV cache."""
 
 

@@ -124,7 +124,7 @@ class Job:
         )
         slots, sequences = self.options.decode_slots or MOST_SLOTS[kind], sequences / devices
         free = self.fit.free / 3 if self.card.is_cpu else self.fit.free - self._policy_bytes
-        held = prefill + self.lengths.template + 0.6 * length + PAGE_SIZE[kind] / 2  # by a sequence that is under way
+        held = prefill + self.lengths.template + 0.6 * length + PAGE_SIZE / 2  # by a sequence that is under way
         rows = max(1, min(slots, sequences, memory.shape.cache_tokens(max(0, free), memory.itemsize, slots) / held))
         steps = self.lengths.longest_response * length / self.lengths.response + (sequences - rows) * length / rows
         seconds = steps * self.speed.decode_step + sequences * (

@@ -41,11 +41,5 @@ class LiveResponder(Responder):
         """All ranks enter this together. It gives a function in which a rank that is idle waits for the others."""
         model = self.model
         model.zero_grad()  # the last step's gradients would take the memory that decoding needs
-        with (
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager"),
-            unsharded(model, model.ranks) as wait,
-            model.compute_weights(),
-            super().decoding(),
-        ):
+        with torch.no_grad(), unsharded(model, model.ranks) as wait, model.compute_weights(), super().decoding():
             yield wait

@@ -67,14 +67,12 @@ class BagCache(KVCache):
         return attend
 
     def _plan(self, step: Step, window: int, q: Tensor, heads: int) -> _Bags:
-        (count, query_heads, size), page, device = q.shape, self.page_size, q.device
+        (_, query_heads, size), page, device = q.shape, self.page_size, q.device
         dtype = torch.int32 if self.capacity * heads * max(size, page) < 2**31 else torch.int64
-        width = int(step.starts.max()) + page
+        width = step.table.shape[1] * page
         age = step.positions.to(device)[:, None] - torch.arange(width, device=device)
         alive = (age >= 0) & (age < (window or width))
-        table = step.pages.new_zeros(count, width // page).index_put_((step.rows, step.starts // page), step.pages)
-
-        table, live = table.to(device), alive.unflatten(1, (-1, page)).any(-1)
+        table, live = step.table.to(device), alive.unflatten(1, (-1, page)).any(-1)
         groups = [] if 0 < window < width else find_shared_pages(table)
         for shared in groups:
             live[shared.members, : shared.length] = False

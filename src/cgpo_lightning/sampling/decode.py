@@ -6,14 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.cpu.prepack import prepacked
 from cgpo_lightning.models.footprint import MOST_SLOTS, PAGE_SIZE
 from cgpo_lightning.models.substitution import filled
 from cgpo_lightning.sampling.bag_cache import BagCache
 from cgpo_lightning.sampling.draw import as_alternatives, attach_top_tokens
-from cgpo_lightning.sampling.flash_cache import FlashCache
 from cgpo_lightning.sampling.hardware import cache_tokens
 from cgpo_lightning.sampling.interface import (
     STEPS_PER_STOP_CHECK,
@@ -29,6 +27,8 @@ from cgpo_lightning.sampling.pages import PageTable
 from cgpo_lightning.sampling.prefill import fill
 from cgpo_lightning.sampling.scheduler import Row, Scheduler
 from cgpo_lightning.sampling.stepper import Stepper
+from cgpo_lightning.sampling.triton_cache import TritonCache, decodes_with_triton
+lazy from cgpo_lightning.models.cuda.lean import lean_blocks
 
 
 class DecodeLoop(Sampler):
@@ -39,7 +39,7 @@ class DecodeLoop(Sampler):
         *,
         graphs: bool = False,
         steps_per_check: int = 1,
-        page_size: int | None = None,
+        page_size: int = PAGE_SIZE,
         pages: int | None = None,
     ) -> None:
         """The cache lasts from call to call, so the model's weights must not change while this is in use.
@@ -51,11 +51,10 @@ class DecodeLoop(Sampler):
         """
         kind = model.placement.device.type
         self.model, self.slots, self.steps_per_check = model, slots or MOST_SLOTS[kind], steps_per_check
-        page_size = page_size or PAGE_SIZE[kind]
         self.table = PageTable(page_size, pages or max(1, cache_tokens(model, self.slots) // page_size))
-        self.cache = (BagCache if model.kernel == BLOCKED else FlashCache)(page_size, self.table.capacity)
+        self.cache = (TritonCache if decodes_with_triton(model) else BagCache)(page_size, self.table.capacity)
         self.stepper = Stepper(model, self.cache, graphs=graphs)
-        self.forwards = prepacked(model)
+        self.forwards = lean_blocks(model) if kind == "cuda" and decodes_with_triton(model) else prepacked(model)
 
     def stream(self, requests: Requests[Key], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
         if decoding.top_tokens or decoding.alternatives:  # forks of these responses can start from their pages

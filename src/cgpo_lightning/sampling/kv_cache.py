@@ -12,15 +12,13 @@ from cgpo_lightning.models.attention import Attention
 
 @dataclass
 class Step:
-    """One new token in each of B rows, whose pages are listed as P pieces. A piece is one page of one row."""
+    """One new token in each of B rows."""
 
     positions: Tensor  # (B,)
     cells: Tensor
     """(B,) Where each new token is stored: its page's number times the page size, plus its place in the page."""
-    rows: Tensor  # (P,) ascending, except for padding
-    pages: Tensor  # (P,)
-    starts: Tensor
-    """(P,) The position of each piece's first token. A piece that lies past its row's position is ignored."""
+    table: Tensor
+    """(B, width) The numbers of each row's pages, followed by the spare page's."""
 
 
 class KVCache(ABC):

@@ -15,7 +15,6 @@ import numpy as np
 
 from cgpo_lightning.errors import require
 from cgpo_lightning.log import log
-from cgpo_lightning.models.attention import BLOCKED
 from cgpo_lightning.models.backbone import LanguageModel
 from cgpo_lightning.models.memory import release_memory
 from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement, Quantization
@@ -26,13 +25,13 @@ from cgpo_lightning.problems.templates import Prompting
 from cgpo_lightning.sampling.decode import DecodeLoop
 from cgpo_lightning.sampling.generate import GenerateLoop
 from cgpo_lightning.sampling.interface import STOP_WINDOW, Completion, Decoding, Key, Request, Sampler, usage_of
+from cgpo_lightning.sampling.triton_cache import decodes_with_triton
 
 
 def make_sampler(model: LanguageModel, slots: int | None = None, *, graphs: bool = True) -> Sampler:
-    config = model.hf.config.get_text_config()
-    if not model.on_tree or (model.kernel != BLOCKED and getattr(config, "attn_logit_softcapping", None)):
-        return GenerateLoop(model, slots)  # the flash kernel that decodes has no soft-cap
-    if model.kernel == BLOCKED:
+    if not model.on_tree:
+        return GenerateLoop(model, slots)
+    if not decodes_with_triton(model):
         return DecodeLoop(model, slots)
     # A graph cannot hold work that waits for the host, as routing to experts and 8-bit outliers do.
     static = not any("expert" in name for name, _ in model.named_modules()) and not hasattr(model.hf, "hf_quantizer")

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,8 @@ from cgpo_lightning.sampling.kv_cache import KVCache, Step
 from cgpo_lightning.sampling.pages import SPARE
 from cgpo_lightning.sampling.scheduler import Row
 
-_NEVER = 2**40  # the start of a piece that only pads
+_NEVER = 2**40
+_LEAST_WIDTH = 64  # pages in a row of the table
 
 
 class Stepper:
@@ -58,10 +60,10 @@ class Stepper:
         if self.graphs:
             key = decoding.temperature, decoding.top_p, decoding.confidences, decoding.alternatives
             step = partial(self.graphs.call, key, step)
-        counters, pieces = self.inputs(rows)
+        counters, table = self.inputs(rows)
         results = []
         for _ in range(steps):
-            counters, *others = step(counters, pieces)
+            counters, *others = step(counters, table)
             results.append((counters[:, 0], *others))
         return [torch.stack(part, 1)[: len(rows)] for part in zip(*results, strict=True)]
 
@@ -78,36 +80,31 @@ class Stepper:
         for start in range(0, len(rows), size):
             self._states(*self.inputs(rows[start : start + size]), compiled=False)
 
-    def inputs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:  # -> (B, 6), (P, 3)
-        counters, pieces, size = [], list[tuple[int, int, int]](), self.cache.page_size
-        for index, row in enumerate(rows):
-            token, position = row.ids[-1] if row.ids else int(row.request.prompt_ids[-1]), row.position
-            counters.append(
-                (token, position, len(row.ids), row.request.seed, position + row.tokens_left - 1, len(pieces))
-            )
-            pieces += [(index, page.number, n * size) for n, page in enumerate(row.pages)]
+    def inputs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:  # -> (B, 5), (B, width)
+        count, width = len(rows), max(len(row.pages) for row in rows)
         if self.graphs:  # pad to one of a few sizes, each with its graph
-            for index in range(len(rows), _padded(len(rows))):
-                counters.append((0, 0, 0, 0, 0, len(pieces)))
-                pieces.append((index, SPARE, 0))
-            pieces += [(0, SPARE, _NEVER)] * (_padded(len(pieces)) - len(pieces))
-        return self.model.to_device(torch.tensor(counters)), self.model.to_device(torch.tensor(pieces))
+            count, width = _padded(count), max(_LEAST_WIDTH, 1 << (width - 1).bit_length())
+        counters, table = np.zeros((count, 5), np.int64), np.full((count, width), SPARE)
+        for index, row in enumerate(rows):
+            token, position = row.ids[-1] if row.ids else row.request.prompt_ids[-1], row.position
+            counters[index] = token, position, len(row.ids), row.request.seed, position + row.tokens_left - 1
+            table[index, : len(row.pages)] = [page.number for page in row.pages]
+        return self.model.to_device(torch.tensor(counters)), self.model.to_device(torch.tensor(table))
 
-    def step(self, decoding: Decoding, counters: Tensor, pieces: Tensor) -> tuple[Tensor, ...]:
+    def step(self, decoding: Decoding, counters: Tensor, table: Tensor) -> tuple[Tensor, ...]:
         """Draw one token for each row. This touches nothing on the host."""
-        token, position, count, seed, last_position, first_piece = counters.T.contiguous()
-        states = self._states(counters, pieces, compiled=self.compiled)
+        token, position, count, seed, last_position = counters.T.contiguous()
+        states = self._states(counters, table, compiled=self.compiled)
         logits = self.model.head.logits(states).to(token.device)
         others = runners_up(logits, decoding.alternatives)
         token, confidence = draw(logits, seed, count, decoding)
-        following = (token, (position + 1).minimum(last_position), count + 1, seed, last_position, first_piece)
+        following = (token, (position + 1).minimum(last_position), count + 1, seed, last_position)
         return torch.stack(following, 1), confidence, others, states
 
-    def _states(self, counters: Tensor, pieces: Tensor, *, compiled: bool) -> Tensor:
-        token, position, *_, first_piece = counters.T.contiguous()
-        (rows, pages, starts), size = pieces.T.contiguous(), self.cache.page_size
-        cells = pages[first_piece + position // size] * size + position % size
-        attention = self.cache.attention(Step(position, cells, rows, pages, starts))
+    def _states(self, counters: Tensor, table: Tensor, *, compiled: bool) -> Tensor:
+        (token, position, *_), size = counters.T.contiguous(), self.cache.page_size
+        cells = table.gather(1, position[:, None] // size)[:, 0] * size + position % size
+        attention = self.cache.attention(Step(position, cells, table))
         with self._decoding_blocks(compiled):
             return self.model.hidden(Packed(token[None], [], position[None]), attention).to(token.device)
 

@@ -72,6 +72,7 @@ class TrainableModel(LanguageModel):
         """What the weights were trained with, for the export. A Trainer or a checkpoint sets it."""
         self._budget: int | None = None
         self._room: float | None = None
+        self._compiled_forms: dict[Callable[..., Any], Callable[..., Any]] = {}
         self.resident: list[TrainableModel] = []
         """The reference, where it is kept in memory. It is in a list so that it is neither trained nor saved."""
 
@@ -89,21 +90,17 @@ class TrainableModel(LanguageModel):
             with torch.no_grad():
                 self(self.continuations([[0, 0]], [[0]]))
         self.compiled = self.on_tree and options.compiles_on(placement.device.type)
-        for block in self.blocks:
-            if self.compiled:
-                block.forward = self._compile(block.forward)  # type: ignore[method-assign]
-            if options.activation_checkpointing and not frozen:  # transformers' own does nothing in eval mode
-                block.forward = partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
         self._choose_budget()
         self._as_loaded, self.start_checksums = self.checksums(), dict[str, int]()
 
     def _compile(self, eager: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = torch.compile(eager, dynamic=True, options=_COMPILE)
+        if eager not in self._compiled_forms:
+            self._compiled_forms[eager] = torch.compile(eager, dynamic=True, options=_COMPILE)
 
         def forward(*arguments: Any, **keywords: Any) -> Any:
             if self.compiled:
                 try:
-                    return compiled(*arguments, **keywords)
+                    return self._compiled_forms[eager](*arguments, **keywords)
                 except (BackendCompilerFailed, InductorError) as error:
                     log.warning("Compiling failed (%s), so training goes on without.", first_line(error))
                     self.compiled = False
@@ -126,14 +123,20 @@ class TrainableModel(LanguageModel):
             self._choose_budget()
 
     def forward(self, inputs: ModelInput) -> Tensor:
-        """A micro-batch whose activations would not fit, such as one very long pair, gets activation checkpointing."""
-        if self._room is None or not torch.is_grad_enabled() or self.options.activation_checkpointing:
+        """Blocks are compiled and checkpointed only in here, so a sampler finds them as transformers made them."""
+        forwards = {block: self._compile(block.forward) if self.compiled else block.forward for block in self.blocks}
+        if torch.is_grad_enabled() and self._needs_checkpointing(inputs):  # transformers' own is off in eval mode
+            forwards = {block: partial(_checkpointed, block, forward) for block, forward in forwards.items()}
+        with filled([(vars(block), "forward", forward) for block, forward in forwards.items()]):
             return super().forward(inputs)
+
+    def _needs_checkpointing(self, inputs: ModelInput) -> bool:
+        """A micro-batch whose activations would not fit, such as one very long pair, gets it without being asked."""
+        if self._room is None or self.options.activation_checkpointing:
+            return self.options.activation_checkpointing
         tokens, layout = inputs.packed.input_ids.numel(), inputs.packed.layout
-        size = self._memory.activations(tokens, len(layout.key_index) if layout else tokens, checkpointing=False)
-        blocks = self.blocks if size > self._room else []
-        with filled([(vars(block), "forward", partial(_checkpointed, block, block.forward)) for block in blocks]):
-            return super().forward(inputs)
+        keys = len(layout.key_index) if layout else tokens
+        return self._memory.activations(tokens, keys, checkpointing=False) > self._room
 
     def token_budget(self, *, by_problem: bool) -> int:
         """Tokens in a micro-batch. On a CPU, more than 1,024 help only to keep a problem's samples together."""
@@ -215,8 +218,6 @@ def _checksum(weight: Tensor) -> int:
 
 
 def _checkpointed(block: nn.Module, forward: Any, *arguments: Any, **keywords: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **keywords)
     weights = parameter_places(block)  # the second pass needs the same cast copies, even after their block has ended
 
     def run(*arguments: Any) -> Any:

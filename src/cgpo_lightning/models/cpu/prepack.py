@@ -13,17 +13,14 @@ from torch import Tensor, nn
 from cgpo_lightning.models.attention import Attention, Layer
 from cgpo_lightning.models.backbone import Backbone
 from cgpo_lightning.models.cpu.linear import Linear
+from cgpo_lightning.models.llama import is_llama_block
 
 PACKED_DTYPES = {torch.bfloat16} if torch.cpu.get_capabilities().get("avx512_bf16") else set()
-_LLAMA_BLOCKS = {
-    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
-    for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
-}
 
 
 def prepacked(model: Backbone) -> list[tuple[dict[str, Any], str, Callable[..., Tensor]]]:
     """Faster `forward` methods for some of the modules, to be put in place by `filled`. They hold copies of weights."""
-    forwards: dict[nn.Module, Any] = {block: _LeanBlock(block) for block in model.blocks if _is_llama_block(block)}
+    forwards: dict[nn.Module, Any] = {block: _LeanBlock(block) for block in model.blocks if _can_be_lean(block)}
     inside = {module for block in forwards for module in block.modules()}
     forwards |= {module: _Product(module) for module in model.modules() if module not in inside and _packs(module)}
     return [(vars(module), "forward", forward) for module, forward in forwards.items()]
@@ -35,20 +32,8 @@ def _packs(module: nn.Module) -> bool:
     return type(module.weight) is nn.Parameter and module.weight.is_cpu and module.weight.dtype in PACKED_DTYPES
 
 
-def _is_llama_block(block: Any) -> bool:
-    """As transformers builds it: with no adapter, hook or other change that a lean block would pass over."""
-    return (
-        f"{type(block).__module__}.{type(block).__name__}" in _LLAMA_BLOCKS
-        and block.mlp.config.hidden_act == "silu"
-        and all(type(part).__module__ == type(block).__module__ for part in (block.self_attn, block.mlp))
-        and all(_packs(part) for name, part in block.named_modules() if name.endswith("_proj"))
-        and not any(
-            part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
-            for child in block.children()
-            for part in child.modules()
-        )
-        and "forward" not in vars(block)
-    )
+def _can_be_lean(block: nn.Module) -> bool:
+    return is_llama_block(block) and all(_packs(part) for name, part in block.named_modules() if name.endswith("_proj"))
 
 
 class _Product:

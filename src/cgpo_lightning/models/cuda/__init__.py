@@ -1,0 +1,1 @@
+"""Triton kernels for decoding on a GPU."""
