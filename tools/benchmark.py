@@ -32,6 +32,12 @@ PEER_SIZES = {  # the batch sizes to try, of which the best counts
     "cuda": {"plain": [2, 8], "trl": [4, 16], "generate": [64, 256]},
 }
 FAILURES = []
+# A process's peak starts at its parent's size, so a small parent stands between this one and a command.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def run_side(name, *, needed=True, **options):
@@ -49,12 +55,11 @@ def run_side(name, *, needed=True, **options):
 
 def run_verb(*arguments):
     """The seconds and the peak resident GiB of one of our commands."""
-    command, start = [sys.executable, "-m", "cgpo_lightning", *arguments], time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-    if status:
-        sys.exit(output)
-    return {"wall": time.perf_counter() - start, "memory": usage.ru_maxrss / 2**20}
+    command = [sys.executable, "-c", PRINT_PEAK, sys.executable, "-m", "cgpo_lightning", *arguments]
+    start, done = time.perf_counter(), subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return {"wall": time.perf_counter() - start, "memory": int(done.stdout.split()[-1]) / 2**20}
 
 
 class Bench:
