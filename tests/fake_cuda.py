@@ -4,7 +4,6 @@ Autograd needs a driver for fake CUDA tensors. So these are fake CPU tensors tha
 """
 
 import weakref
-from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -28,7 +27,8 @@ from cgpo_lightning.models.guards import mark_layers
 from cgpo_lightning.models.source import ModelSource, Placement
 from cgpo_lightning.models.tree import pack_tree
 from cgpo_lightning.pairs.store import Example
-from cgpo_lightning.sampling.interface import Decoding, Request
+from cgpo_lightning.sampling import triton_cache
+from cgpo_lightning.sampling.interface import Request
 from cgpo_lightning.sampling.pages import PageTable
 from cgpo_lightning.sampling.scheduler import Scheduler
 from cgpo_lightning.sampling.stepper import Stepper
@@ -60,16 +60,15 @@ def make_config(name, layers=None):
 
 
 class Meter(TorchDispatchMode):
-    """The bytes of the storages that are alive, their peak, and the operators that were called."""
+    """The bytes of the storages that are alive, and their peak."""
 
     def __init__(self, kind=FakeTensor):
         super().__init__()
         self.kind = kind
-        self.sizes, self.bytes, self.peak, self.operators = {}, 0, 0, Counter()
+        self.sizes, self.bytes, self.peak = {}, 0, 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
-        self.operators[str(function)] += not function.is_view and function.namespace == "aten"
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and isinstance(shard := local_shard(tensor), self.kind):
                 self.note(shard.untyped_storage(), new=True)
@@ -210,6 +209,7 @@ def fake_stepper(shape, rows, length, folder, layers=None, **options):
     with (
         fake_model(shape, folder, layers=layers, optimizer="adamw_8bit_stochastic", **options) as (model, meter),
         torch.no_grad(),
+        patch.object(triton_cache, "paged_attention", lambda q, *_: q.new_empty(q.shape)),
     ):
         table, cache = PageTable(64, 32768), TritonCache(64, 32768)
         cache._zeros = lambda like, *shape: like.new_zeros(cache.pages, *shape)
@@ -222,11 +222,3 @@ def fake_stepper(shape, rows, length, folder, layers=None, **options):
         model.hidden(packed, lambda layer, q, k, v: (cache.write(layer.module, cells, k, v), q)[1])
         stepper = Stepper(model, cache, graphs=False)
         yield stepper, stepper.inputs(scheduler.running), meter
-
-
-def decode_step(shape, rows, length, folder, layers=None):
-    """The operators of one step, less views."""
-    with fake_stepper(shape, rows, length, folder, layers) as (stepper, inputs, meter):
-        meter.operators.clear()
-        stepper.step(Decoding(stop_ids=frozenset(), temperature=0.7), *inputs)
-        return meter.operators

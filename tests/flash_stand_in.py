@@ -4,8 +4,10 @@ import sys
 import types
 
 import torch
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from cgpo_lightning.models import attention, backbone
+from cgpo_lightning.models.cuda import lean
 from cgpo_lightning.sampling import triton_cache
 
 _real_call = attention.torch_flash
@@ -56,11 +58,18 @@ def paged(q, keys, values, table, positions, scale, window, softcap):
     return torch.einsum("bhk,bkhd->bhd", scores.softmax(-1), values)
 
 
+def rotate_(q, k, cos, sin):
+    for heads, turned in zip((q, k), apply_rotary_pos_emb(q, k, cos, sin), strict=True):
+        heads.copy_(turned)
+
+
 def install(monkeypatch, kernel):
     monkeypatch.setattr(backbone, "usable_kernels", lambda *_: [kernel])
     monkeypatch.setattr(attention, "torch_flash", _torch_flash)
     if not torch.cuda.is_available():
         monkeypatch.setattr(triton_cache, "paged_attention", paged)
+        monkeypatch.setattr(lean, "rotate_", rotate_)
+        monkeypatch.setattr(lean, "gate_", lambda gate, up: torch.nn.functional.silu(gate) * up)
     module = types.ModuleType("flash_attn")
     module.__spec__, module.flash_attn_varlen_func = types.SimpleNamespace(origin=None), _flash_attn
     monkeypatch.setitem(sys.modules, "flash_attn", module)

@@ -86,5 +86,4 @@ def test_the_doctor_passes_at_toy_size_and_names_what_it_skipped():
         "attention: PyTorch flash",
         "attention: flash-attn",
         "decoding: CUDA graphs",
-        "decoding: compiled",
     }

@@ -11,6 +11,7 @@ import torch
 
 from cgpo_lightning.models.cuda import lean, paged_attention
 from cgpo_lightning.models.substitution import filled
+from cgpo_lightning.training.model import add_lora
 
 pytestmark = pytest.mark.gpu
 
@@ -43,10 +44,15 @@ def test_paged_attention_is_plain_attention(random, monkeypatch, programs, heads
     assert_near(paged_attention.paged_attention(*tensors, *others), expected)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(("kind", "lora"), [("llama", True), ("mistral", False), ("qwen2", False), ("qwen3", False)])
 @torch.no_grad()
-def test_lean_blocks_give_the_models_own_states(models, kind):
+def test_lean_blocks_give_the_models_own_states(models, kind, lora):
     model = tiny.fast_model(models(kind, head_dim=12))
+    if lora:
+        add_lora(model.hf, 4, None)
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                weight.normal_(std=0.1)
     inputs = model.pack([range(5, 20), range(5, 9), [7]], [15, 4, 1])
     expected, forwards = model.states(inputs), lean.lean_blocks(model)
     with filled(forwards):

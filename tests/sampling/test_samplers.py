@@ -92,23 +92,18 @@ def test_any_page_size_with_or_without_pauses_gives_the_plain_paths_tokens(
     assert not flash or all(size % 8 == 0 for shape in sampler.stepper.graphs.shapes for size in shape)
 
 
-@pytest.mark.parametrize("fails", ["Capturing", "Compiling"])
-def test_a_failed_capture_or_compilation_changes_no_token(llama, monkeypatch, capsys, fails):
+def test_a_failed_capture_changes_no_token(llama, monkeypatch, capsys):
     def fail(*_, **__):
         raise RuntimeError("no luck")
 
     expected = decode.DecodeLoop(tiny.fast_model(llama)).sample(requests := make_requests(4), DECODING)
     flash_stand_in.install(monkeypatch, TORCH_FLASH)
     monkeypatch.setattr(stepper, "Graphs", NoGraphs)
-    monkeypatch.setattr(stepper, "missing_compiler", lambda _: None)
-    monkeypatch.setattr(stepper.Stepper, "steps_before_compiling", 3)
-    monkeypatch.setattr(
-        *((NoGraphs, "call", fail) if fails == "Capturing" else (torch, "compile", lambda *_, **__: fail))
-    )
+    monkeypatch.setattr(NoGraphs, "call", fail)
     sampler = decode.DecodeLoop(tiny.fast_model(llama), graphs=True, steps_per_check=3, page_size=8)
     assert_same(sampler.sample(requests, DECODING), expected)
-    assert "".join(capsys.readouterr()).count(f"{fails} the decode step failed (no luck") == 1
-    assert bool(sampler.stepper.graphs) == (fails == "Compiling")
+    assert "".join(capsys.readouterr()).count("Capturing the decode step failed (no luck") == 1
+    assert not sampler.stepper.graphs
 
 
 def test_without_a_compiler_a_flash_model_decodes_the_same_tokens_without_triton(llama, monkeypatch):

@@ -55,11 +55,8 @@ def test_all_blocks_compile_as_one_graph_for_all_lengths(shape, tmp_path, compil
 
 
 @pytest.mark.parametrize("shape", ["Mistral-7B", "Qwen-32B"])
-def test_a_decode_step_waits_for_no_value_and_compiles_as_one_graph(shape, tmp_path, compiled):
-    with fake_cuda.fake_stepper(shape, 40, 600, tmp_path, layers=2, metered=False) as (stepper, (counters, table), _):
-        stepper.compiled = True
-        for rows in (40, 24):
-            decoding = Decoding(stop_ids=frozenset(), temperature=0.6, top_p=0.95, alternatives=4)
-            _, confidences, *_ = stepper.step(decoding, counters[:rows], table[:rows].clone())
-            assert confidences.shape == (rows,)
-    assert compiled.frame_count == 1
+def test_a_decode_step_waits_for_no_value(shape, tmp_path):
+    with fake_cuda.fake_stepper(shape, 40, 600, tmp_path, layers=2, metered=False) as (stepper, inputs, _):
+        decoding = Decoding(stop_ids=frozenset(), temperature=0.6, top_p=0.95, alternatives=4)
+        _, confidences, *_ = stepper.step(decoding, *inputs)
+        assert confidences.shape == (40,)

@@ -82,7 +82,7 @@ class Checks:
             return self._against_plain(model, 48, self.pairs[5:]) + ", and no recompilation at a new length"
 
     @torch.no_grad()
-    def decoding(self, *, graphs: bool = False, compiled: bool = False) -> str:
+    def decoding(self, *, graphs: bool = False) -> str:
         """With shared pages and pauses, and twice, so that graphs and pages are used again."""
         need(self.gpu or not graphs, "a GPU")
         requests = [Request(pair["prefix_ids"], 8 + 9 * n, seed=n) for n, pair in enumerate(self.pairs[:6] * 2)]
@@ -90,11 +90,9 @@ class Checks:
             model, plain, errors = self._load(window), self._plain(window), []
             with model.compute_weights():
                 sampler = DecodeLoop(model, 10, graphs=graphs, steps_per_check=4, page_size=32, pages=40)
-                sampler.stepper.steps_before_compiling = 0 if compiled else sys.maxsize
                 decoding = Decoding(stop_ids=frozenset(), temperature=1)
                 completions = sampler.sample(requests, decoding) + sampler.sample(requests[:4], decoding)
-            fell_back = (bool(sampler.stepper.graphs), sampler.stepper.compiled) != (graphs, compiled)
-            within(fell_back, 0, "the number of failed captures and compilations")
+            within(bool(sampler.stepper.graphs) != graphs, 0, "the number of failed captures")
             for request, done in zip(requests + requests[:4], completions, strict=True):
                 within(abs(len(done.ids) - request.max_new_tokens), 0, "the error in a length")
                 expected = self._plain_logprobs(plain, list(request.prompt_ids), done.ids).cpu()
@@ -189,7 +187,6 @@ CHECKS: dict[str, Callable[[Checks], str]] = {
     "stochastic rounding": lambda c: c.training("--model.optimizer=adamw_8bit_stochastic", package="torchao"),
     "FSDP": Checks.sharding,
     "LoRA": lambda c: c.training("--model.lora_rank=8", package="peft"),
-    "decoding: compiled": lambda c: c.decoding(graphs=True, compiled=True),
     "attention: flash-attn": lambda c: c.attention(FLASH_ATTN),
     "attention: blocked, fp32": lambda c: c.attention(BLOCKED, torch.float32),
     "8-bit AdamW": lambda c: c.training("--model.optimizer=adamw_8bit", package="bitsandbytes"),

@@ -49,12 +49,12 @@ class DecodeLoop(Sampler):
             steps_per_check: Steps between looks at which rows have finished. Each look waits for the device.
             pages: The size of the cache. By default, what fits the memory.
         """
-        kind = model.placement.device.type
+        kind, triton = model.placement.device.type, decodes_with_triton(model)
         self.model, self.slots, self.steps_per_check = model, slots or MOST_SLOTS[kind], steps_per_check
         self.table = PageTable(page_size, pages or max(1, cache_tokens(model, self.slots) // page_size))
-        self.cache = (TritonCache if decodes_with_triton(model) else BagCache)(page_size, self.table.capacity)
+        self.cache = (TritonCache if triton else BagCache)(page_size, self.table.capacity)
         self.stepper = Stepper(model, self.cache, graphs=graphs)
-        self.forwards = lean_blocks(model) if kind == "cuda" and decodes_with_triton(model) else prepacked(model)
+        self.forwards = lean_blocks(model) if triton else prepacked(model)
 
     def stream(self, requests: Requests[Key], decoding: Decoding) -> Iterator[tuple[Key, Completion]]:
         if decoding.top_tokens or decoding.alternatives:  # forks of these responses can start from their pages

@@ -1,9 +1,7 @@
 """The device's part of decoding: several steps on end, with one upload before them and one wait after them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,8 +10,6 @@ from torch import Tensor
 from cgpo_lightning.errors import first_line
 from cgpo_lightning.log import log
 from cgpo_lightning.models.backbone import LanguageModel
-from cgpo_lightning.models.devices import missing_compiler
-from cgpo_lightning.models.substitution import filled
 from cgpo_lightning.models.tree import Packed
 from cgpo_lightning.sampling.draw import draw, runners_up
 from cgpo_lightning.sampling.hardware import Graphs
@@ -22,38 +18,27 @@ from cgpo_lightning.sampling.kv_cache import KVCache, Step
 from cgpo_lightning.sampling.pages import SPARE
 from cgpo_lightning.sampling.scheduler import Row
 
-_NEVER = 2**40
 _LEAST_WIDTH = 64  # pages in a row of the table
 
 
 class Stepper:
-    steps_before_compiling = 4096
-    """With graphs, the blocks are compiled after this many steps. A short job would not earn that time back."""
-
     def __init__(self, model: LanguageModel, cache: KVCache, *, graphs: bool) -> None:
-        self.model, self.cache, self.graphs, self.steps = model, cache, Graphs() if graphs else None, 0
+        self.model, self.cache, self.graphs = model, cache, Graphs() if graphs else None
         self.trained = any(weight.requires_grad for weight in model.parameters())
-        self.compiled = False
 
     def run(self, rows: Sequence[Row], steps: int, decoding: Decoding) -> list[Tensor]:  # each is (B, steps, ...)
         """Each row's next tokens, their confidences, their runners-up, and the states that they were drawn from.
 
         A row that ends on the way computes along, inside its own pages. The caller ignores those tokens.
         """
-        if self.graphs and not self.compiled and self.steps >= self.steps_before_compiling:
-            self.compiled = True
-            self.forget_graphs()
-        self.steps += steps
         try:
             return self._run(rows, steps, decoding)
         except Exception as error:  # a step writes only what a repeat of it writes again
             if not self.graphs:
                 raise
-            failed = "Compiling" if self.compiled else "Capturing"
-            log.warning("%s the decode step failed (%s), so decoding goes on without.", failed, first_line(error))
-        self.graphs = Graphs() if self.compiled else None
-        self.compiled, self.steps_before_compiling = False, _NEVER
-        return self.run(rows, steps, decoding)
+            log.warning("Capturing the decode step failed (%s), so decoding goes on without.", first_line(error))
+        self.graphs = None
+        return self._run(rows, steps, decoding)
 
     def _run(self, rows: Sequence[Row], steps: int, decoding: Decoding) -> list[Tensor]:
         step: Callable[..., Sequence[Tensor]] = partial(self.step, decoding)
@@ -78,7 +63,7 @@ class Stepper:
             ends = range(known + 1, len(context) + 1)
             rows += [Row(None, Request(context[:end], 1, 0), pages=row.pages) for end in ends]
         for start in range(0, len(rows), size):
-            self._states(*self.inputs(rows[start : start + size]), compiled=False)
+            self._states(*self.inputs(rows[start : start + size]))
 
     def inputs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:  # -> (B, 5), (B, width)
         count, width = len(rows), max(len(row.pages) for row in rows)
@@ -94,35 +79,18 @@ class Stepper:
     def step(self, decoding: Decoding, counters: Tensor, table: Tensor) -> tuple[Tensor, ...]:
         """Draw one token for each row. This touches nothing on the host."""
         token, position, count, seed, last_position = counters.T.contiguous()
-        states = self._states(counters, table, compiled=self.compiled)
+        states = self._states(counters, table)
         logits = self.model.head.logits(states).to(token.device)
         others = runners_up(logits, decoding.alternatives)
         token, confidence = draw(logits, seed, count, decoding)
         following = (token, (position + 1).minimum(last_position), count + 1, seed, last_position)
         return torch.stack(following, 1), confidence, others, states
 
-    def _states(self, counters: Tensor, table: Tensor, *, compiled: bool) -> Tensor:
+    def _states(self, counters: Tensor, table: Tensor) -> Tensor:
         (token, position, *_), size = counters.T.contiguous(), self.cache.page_size
         cells = table.gather(1, position[:, None] // size)[:, 0] * size + position % size
         attention = self.cache.attention(Step(position, cells, table))
-        with self._decoding_blocks(compiled):
-            return self.model.hidden(Packed(token[None], [], position[None]), attention).to(token.device)
-
-    @cached_property
-    def _compiled_blocks(self) -> dict[Any, Any]:
-        if missing_compiler(self.model.placement.device):
-            return {}
-        return {
-            block: torch.compile(block.forward, dynamic=True)
-            for block in self.model.blocks
-            if "forward" not in vars(block)
-        }
-
-    def _decoding_blocks(self, compiled: bool) -> AbstractContextManager[None]:
-        """Lend each layer its store, and each block its compiled form."""
-        blocks = self._compiled_blocks if compiled else {}
-        stores = [(vars(module), "cgpo_store", stores) for module, stores in self.cache.stores.items()]
-        return filled(stores + [(vars(block), "forward", form) for block, form in blocks.items()])
+        return self.model.hidden(Packed(token[None], [], position[None]), attention).to(token.device)
 
 
 def _padded(count: int) -> int:
