@@ -18,6 +18,7 @@ from pathlib import Path
 from cgpo_lightning.evaluation.results import read_outcomes
 from cgpo_lightning.evaluation.statistics import accuracy
 from cgpo_lightning.pairs.files import read_summary
+from cgpo_lightning.problems.arithmetic import arithmetic_rows
 from cgpo_lightning.run import Run
 from cgpo_lightning.storage.tables import read_rows, without_columns, write_jsonl
 
@@ -42,7 +43,7 @@ TASKS = {
     "intents": Task(16),
     "bookings": Task(64),
 }
-ARITHMETIC = {"train": 1000, "validation": 200, "test": 500}
+ARITHMETIC = {"train": "arithmetic:train:1000", "validation": "arithmetic:validation:200"}
 RATES = (5e-5, 1e-4, 2e-4)
 SEARCH, NO_FORKS, NO_SUMS = "--data.recipe=Search", "--data.recipe.forks=false", "--data.recipe.checks_sums=false"
 SIDES = {  # each one's settings, as options of `cgpo fit` or of race_peers.py
@@ -67,8 +68,12 @@ def python(log, *arguments):
 
 
 def source(options, name, split):
+    if name == "arithmetic" and split == "test":  # its first 500 problems were read before the defaults were final
+        rows = [row.original for row in arithmetic_rows("arithmetic:test:1000")]
+        write_jsonl(path := options.folder / "arithmetic-test.jsonl", rows[500:])
+        return path
     if name == "arithmetic":
-        return f"arithmetic:{split}:{ARITHMETIC[split]}"
+        return ARITHMETIC[split]
     path, kept = options.tasks_folder / name / f"{split}.jsonl", TASKS[name].solutions
     if split == "train" and kept is not None:
         rows = [row.original for row in read_rows(path)]

@@ -27,6 +27,11 @@ class RandomForks(BestFirst):
             response.alternatives = [{token: rng.random() for token in found} for found in response.alternatives]
 
 
+def after_solutions(explorer):
+    """The model has learned from solutions already, so it is searched as a run that has them would search it."""
+    return lambda *arguments, adds_working: explorer(*arguments)
+
+
 SIDES = {
     "the cheapest forks, with sums corrected": (Search(), BestFirst),
     "random forks, with sums corrected": (Search(), RandomForks),
@@ -46,7 +51,7 @@ def main():
     model = options.pop("model")
     tune_process()
     for name, (recipe, explorer) in SIDES.items():
-        with tempfile.TemporaryDirectory() as scratch, patch.object(search, "BestFirst", explorer):
+        with tempfile.TemporaryDirectory() as scratch, patch.object(search, "BestFirst", after_solutions(explorer)):
             start, output = time.process_time(), Path(scratch, "rows.jsonl")
             summary = CGPODataModule(model, recipe=recipe, cache_dir=scratch, **options).build(output)
             false = sum(any(found.correction for found in written_sums(row["chosen"])) for row in read_rows(output))

@@ -16,6 +16,7 @@ from cgpo_lightning.cli import main
 from cgpo_lightning.pairs.files import read_summary
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.recipes import Recipe, Search, Start
+from cgpo_lightning.recipes.best_first import BestFirst
 from cgpo_lightning.runs import state
 
 PROBLEMS = tiny.make_problems(24)
@@ -161,3 +162,13 @@ def test_the_plan_spends_the_budget_and_an_option_of_another_recipe_is_refused(l
     with pytest.raises(SystemExit):
         main(["fit", *options, "--data.candidates=2"])
     assert "Search does not read data.candidates" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("solution", [None, "It is 0"])
+def test_corrections_add_working_only_where_no_solution_shows_a_style(llama, monkeypatch, solution):
+    seen, call = set(), BestFirst.__call__
+    monkeypatch.setattr(BestFirst, "__call__", lambda self, prompt: seen.add(self.adds_working) or call(self, prompt))
+    problems = [PROBLEMS[0] | {"solution": solution}, *PROBLEMS[1:4]]
+    data = CGPODataModule(llama, problems=problems, checker=sometimes, max_new_tokens=16, rounds=1)
+    data.build("rows.jsonl", dtype=torch.float32)
+    assert seen == {solution is None}

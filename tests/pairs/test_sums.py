@@ -65,6 +65,25 @@ def test_a_corrected_sum_is_true(steps, first):
     value = eval(re.sub(r"\d+", r"Fraction(\g<0>)", left))
     assert abs(Fraction(found.correction) - value) <= Fraction(1, 200)
     assert [again.correction for again in written_sums(f"{left} = {found.correction}.")] == [None]
+    if found.working:
+        *earlier, last = re.sub(r"[\d.]+", r"Fraction('\g<0>')", found.working.removeprefix(": ")).split("; ")
+        assert len(earlier) == len(steps) - 1 and all(eval(step.replace("=", "==")) for step in earlier)
+        assert eval(last) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "corrected"),
+    [
+        (" So 12 + 7 + 7 = 24.", " So 12 + 7 + 7: 12 + 7 = 19; 19 + 7 = 26."),
+        ("<think>Hm.</think> (2+3)*4=9.", "<think>Hm.</think> (2+3)*4: 2 + 3 = 5; 5 * 4=20."),
+        ("3 + 4 = 8.", "3 + 4 = 7."),
+        ("10 / 3 * 3 = 4.", "10 / 3 * 3 = 10."),
+        ("1 - 3 + 9 = 4.", "1 - 3 + 9 = 7."),
+    ],
+)
+def test_a_correction_can_do_a_long_sum_one_operation_at_a_time(text, corrected):
+    assert search(adds_working=True).send(response(text)).text == corrected
+    assert ";" not in search().send(response(text)).text
 
 
 def response(text, given=0, score=0):
@@ -74,9 +93,9 @@ def response(text, given=0, score=0):
     return Response(ids, given, score, alternatives[given:], [*text, "<end>"], after_thinking(text))
 
 
-def search(answer="7", checks_sums=True):
+def search(answer="7", checks_sums=True, adds_working=False):
     problem = Problem("How many?", {"answer": answer})
-    starts = BestFirst(32, True, checks_sums, {problem.id: 0})(SimpleNamespace(problem=problem))
+    starts = BestFirst(32, True, checks_sums, {problem.id: 0}, adds_working)(SimpleNamespace(problem=problem))
     next(starts)
     return starts
 

@@ -32,6 +32,8 @@ class BestFirst:
     checks_sums: bool
     entries: dict[str, float]
     """The priority of each problem's first try."""
+    adds_working: bool = False
+    """Whether a correction does a sum of several operations one at a time, which is how a model can learn to do it."""
 
     def __call__(self, prompt: Prompt) -> Generator[Start, Response]:
         problem = prompt.problem
@@ -51,7 +53,7 @@ class BestFirst:
                 alternatives = last.alternatives[position - last.given]
                 for token in alternatives.keys() - {last.ids[position]}:
                     heapq.heappush(untried, _Fork(cost + alternatives[token], position, token, len(responses) - 1))
-            if false and (corrected := _corrected(last, false)) != replace(start, priority=0):
+            if false and (corrected := _corrected(last, false, self.adds_working)) != replace(start, priority=0):
                 start = replace(corrected, priority=start.priority)  # it finishes the same try, so it waits no longer
                 continue
             ids = []
@@ -68,7 +70,7 @@ def _sums(response: Response) -> list[Sum]:
     text = response.after_thought.strip()
     start = "".join(response.pieces).rfind(text)
     found = written_sums(text) if start >= 0 else ()
-    return [replace(one, start=start + one.start, end=start + one.end) for one in found]
+    return [replace(one, start=start + one.start, end=start + one.end, left_end=start + one.left_end) for one in found]
 
 
 def _tokens(response: Response, found: Sum) -> range:
@@ -85,10 +87,11 @@ def _open_positions(response: Response, sums: list[Sum], false: Sum | None) -> I
     return (position for position in generated if position not in settled)
 
 
-def _corrected(response: Response, false: Sum) -> Start:
+def _corrected(response: Response, false: Sum, adds_working: bool) -> Start:
     """The response up to the end of that sum, made true. The next token stays, so that no more digits can follow."""
     text, end = "".join(response.pieces), min(_tokens(response, false).stop + 1, len(response.ids) - 1)
-    return Start(text=f"{text[: false.start]}{false.correction}{''.join(response.pieces[:end])[false.end :]}")
+    before = text[: false.left_end] + false.working * adds_working + text[false.left_end : false.start]
+    return Start(text=f"{before}{false.correction}{''.join(response.pieces[:end])[false.end :]}")
 
 
 def _guesses(fork: Response, first: Response, answer: str) -> bool:

@@ -130,7 +130,9 @@ class Search(Recipe):
         samples = not self.forks or turn > shares
         # First tries are spread among the cheap forks. If all went first, a small budget would make no fork at all.
         entries = {prompt.problem.id: 2 * place / len(todo) for place, prompt in enumerate(todo)}
-        explorer = BestFirst(_TRIES_ON_A_BUDGET if budget else _TRIES, not samples, self.checks_sums, entries)
+        tries = _TRIES_ON_A_BUDGET if budget else _TRIES
+        # Solutions show how the user wants working to be written, so we add our own only where there are none.
+        explorer = BestFirst(tries, not samples, self.checks_sums, entries, adds_working=not has_solutions)
         decoding = {} if samples else {"temperature": 0, "alternatives": _ALTERNATIVES}
         explored = [found for found in tools.explore(explorer, todo, budget=budget, **decoding) if found[1]]
         tools.summary.count_solved([response.right for response in responses] for _, responses in explored)

@@ -46,7 +46,10 @@ _HAS_WORDS = re.compile(r"=.*(?:[^\W\d_]|[$€£]\d)")
 _UNITS = (60, 100, 1000)
 _CONTEXT = 80
 _SPELLINGS = {r"\\?\$|[€£,]|(?<![\d.,])0+(?=\d)": "", r"[×·x]|\\times|\\cdot": "*", r"÷|\\div": "/", "−": "-"}
-_OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_Step = tuple[Fraction, str, Fraction, Fraction]
+"""One operation: its two numbers, with its sign between them, and its result."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class Sum:
     """The written result lies between these places in the text."""
     correction: str | None
     """The true result, or None if the written one is true."""
+    left_end: int = 0
+    working: str = ""
+    """For a false sum of several operations, what to put at `left_end` so that they are done one at a time."""
 
 
 def written_sums(text: str) -> Iterator[Sum]:
@@ -68,8 +74,9 @@ def written_sums(text: str) -> Iterator[Sum]:
         left, written = found["left"], found["result"].replace(",", "")
         for pattern, plain in _SPELLINGS.items():
             left = re.sub(pattern, plain, left)
+        steps: list[_Step] = []
         try:
-            value = _value(ast.parse(left, mode="eval").body)
+            value = _value(ast.parse(left, mode="eval").body, steps)
         except SyntaxError, ZeroDivisionError:
             continue
         decimals, result = len(written.partition(".")[2]), Fraction(written)
@@ -77,13 +84,24 @@ def written_sums(text: str) -> Iterator[Sum]:
         if value == result or (decimals and is_near):  # the last decimal may be rounded
             yield Sum(*found.span("result"), None)
         elif not (_HAS_WORDS.search(found[0] + after) and (is_near or any(value == result * n for n in _UNITS))):
-            yield Sum(*found.span("result"), _spelled(value))
+            yield Sum(*found.span("result"), _spelled(value), found.end("left"), _working(steps))
 
 
-def _value(node: Any) -> Fraction:
+def _value(node: Any, steps: list[_Step]) -> Fraction:
+    """The operations are added to `steps`, in the order in which they are done."""
     if isinstance(node, ast.Constant):
         return Fraction(str(node.value))
-    return _OPERATIONS[type(node.op)](_value(node.left), _value(node.right))
+    first, sign, second = _value(node.left, steps), _SIGNS[type(node.op)], _value(node.right, steps)
+    steps.append((first, sign, second, result := _OPERATIONS[sign](first, second)))
+    return result
+
+
+def _working(steps: list[_Step]) -> str:
+    """For `2 + 3 + 4`, this is `: 2 + 3 = 5; 5 + 4`. It is empty if a number on the way is negative or inexact."""
+    if len(steps) == 1 or not all(n >= 0 and 10**6 % n.denominator == 0 for a, _, b, _ in steps for n in (a, b)):
+        return ""
+    sums = "; ".join(f"{_spelled(a)} {sign} {_spelled(b)} = {_spelled(result)}" for a, sign, b, result in steps)
+    return ": " + sums.rpartition(" = ")[0]
 
 
 def _spelled(value: Fraction) -> str:
