@@ -24,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         hub = {
             "HF_ENDPOINT": self.url,
             "HF_HUB_OFFLINE": "0",
+            "HF_HUB_ETAG_TIMEOUT": "10",  # a huge value, inherited from the caller, overflows in the HTTP client
             "HF_HOME": str(Path("hf").absolute()),
             "HF_TOKEN": "hf_mock",
         }
