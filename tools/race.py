@@ -48,6 +48,7 @@ RATES = (5e-5, 1e-4, 2e-4)
 SEARCH, NO_FORKS, NO_SUMS = "--data.recipe=Search", "--data.recipe.forks=false", "--data.recipe.checks_sums=false"
 SIDES = {  # each one's settings, as options of `cgpo fit` or of race_peers.py
     "default": [[]],
+    "large-budget": [["--data.budget=440000"]],  # four times that of the word problems
     "without-sums": [[SEARCH, NO_SUMS]],
     "sampling-with-sums": [[SEARCH, NO_FORKS]],
     "rejection-sampling": [[SEARCH, NO_FORKS, NO_SUMS, f"--model.learning_rate={rate}"] for rate in RATES],
