@@ -5,7 +5,7 @@ from fractions import Fraction
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cgpo_lightning.problems.problem import Problem
@@ -59,12 +59,17 @@ def test_a_sum_that_can_be_read_in_another_way_is_never_called_false(text):
 
 
 @given(st.lists(st.tuples(st.sampled_from("+-*/"), st.integers(1, 999)), min_size=1, max_size=4), st.integers(0, 99))
+@example([("+", 1), ("/", 125)], 1)
+@example([("/", 342), ("/", 506), ("/", 578)], 1)
 def test_a_corrected_sum_is_true(steps, first):
     left = f"{first}" + "".join(f" {operator} {number}" for operator, number in steps)
     [found] = written_sums(f"{left} = 99999999999999999")
     value = eval(re.sub(r"\d+", r"Fraction(\g<0>)", left))
     assert abs(Fraction(found.correction) - value) <= Fraction(1, 200)
-    assert [again.correction for again in written_sums(f"{left} = {found.correction}.")] == [None]
+    again = [one.correction for one in written_sums(f"{left} = {found.correction}.")]
+    # Some languages read 1.008 as 1,008, and no number of over nine decimals is read.
+    is_passed_over = re.fullmatch(r"-?([1-9]\d{0,2}\.\d{3}|\d+\.\d{10,})", found.correction)
+    assert again == ([] if is_passed_over else [None])
     if found.working:
         *earlier, last = re.sub(r"[\d.]+", r"Fraction('\g<0>')", found.working.removeprefix(": ")).split("; ")
         assert len(earlier) == len(steps) - 1 and all(eval(step.replace("=", "==")) for step in earlier)
