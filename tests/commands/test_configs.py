@@ -28,10 +28,13 @@ def test_every_overlay_parses_on_a_recipe_and_changes_it(overlay):
 @pytest.mark.parametrize("name", names("sweeps"))
 def test_every_value_of_every_sweep_parses(name):
     sweep = yaml.safe_load((shipped_configs() / f"{name}.yaml").read_text())
+    trial = {key: options["values"][-1] for key, options in sweep["parameters"].items()}
+    arguments = sweep["command"][sweep["command"].index("fit") + 1 : -1]
     for key, options in sweep["parameters"].items():
         for value in options["values"]:
-            config = parse("quickstart", json.dumps({key: value})).config
-            assert isinstance(value, int | float) and config[key] == value and config.data.validation_problems
+            config = Command("build", [*arguments, json.dumps(trial | {key: value}), "--output=x.jsonl"]).config
+            assert isinstance(value, int | float) and config.data.validation_problems
+            assert config[key.replace("recipe.", "recipe.init_args.")] == value
 
 
 def test_the_recipes_equal_table_6():
