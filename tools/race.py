@@ -44,16 +44,15 @@ TASKS = {
     "bookings": Task(64),
 }
 ARITHMETIC = {"train": "arithmetic:train:1000", "validation": "arithmetic:validation:200"}
-RATES = (5e-5, 1e-4, 2e-4)
 SEARCH, NO_FORKS, NO_SUMS = "--data.recipe=Search", "--data.recipe.forks=false", "--data.recipe.checks_sums=false"
-SIDES = {  # each one's settings, as options of `cgpo fit` or of race_peers.py
-    "default": [[]],
-    "large-budget": [["--data.budget=440000"]],  # four times that of the word problems
-    "without-sums": [[SEARCH, NO_SUMS]],
-    "sampling-with-sums": [[SEARCH, NO_FORKS]],
-    "rejection-sampling": [[SEARCH, NO_FORKS, NO_SUMS, f"--model.learning_rate={rate}"] for rate in RATES],
-    "trl-sft": [[f"--rate={rate}", f"--epochs={epochs}"] for rate, epochs in product(RATES, (3, 8))],
-    "trl-sft-grpo": [["--rate=5e-5", "--epochs=8", f"--grpo_rate={rate}"] for rate in (3e-6, 1e-5, 3e-5)],
+SIDES = {  # each one's options for `cgpo fit` or race_peers.py, and the values that it is tuned over
+    "default": ([], {}),
+    "large-budget": (["--data.budget=440000"], {}),  # four times that of the word problems
+    "without-sums": ([SEARCH, NO_SUMS], {}),
+    "sampling-with-sums": ([SEARCH, NO_FORKS], {}),
+    "rejection-sampling": ([SEARCH, NO_FORKS, NO_SUMS], {"model.learning_rate": "rates"}),
+    "trl-sft": ([], {"rate": "rates", "epochs": "epochs"}),
+    "trl-sft-grpo": ([], {"grpo_rate": "grpo_rates"}),  # it goes on from the best model of trl-sft
 }
 
 
@@ -92,8 +91,12 @@ def train(options, name, side, settings, seed):
     data = {"problems": source(options, name, "train"), "max_new_tokens": task.max_new_tokens, "budget": task.budget}
     data = {key: value for key, value in data.items() if value}
     if side.startswith("trl"):
-        given = [f"--{key}={value}" for key, value in (data | {"model": options.model, "seed": seed}).items()]
-        seconds = python(root / "log.txt", Path(__file__).with_name("race_peers.py"), root, *given, *settings)
+        model, seconds = options.model, 0
+        if side == "trl-sft-grpo" and task.solutions:
+            start = train(options, name, "trl-sft", best_settings(options, name, "trl-sft"), seed)
+            model, seconds = model_in(start), cost_of(start)["seconds"]
+        given = [f"--{key}={value}" for key, value in (data | {"model": model, "seed": seed}).items()]
+        seconds += python(root / "log.txt", Path(__file__).with_name("race_peers.py"), root, *given, *settings)
         tokens = json.loads((root / "tokens.json").read_text())
     else:
         data["validation_problems"] = source(options, name, "validation")
@@ -111,6 +114,10 @@ def model_in(root):
     return max(root.glob("*/model"))
 
 
+def cost_of(root):
+    return json.loads((root / "cost.json").read_text())
+
+
 def score(options, name, root, split):
     if not (output := root / f"{split}.jsonl").exists():
         given = [f"--model={model_in(root)}", f"--benchmark={source(options, name, split)}", f"--output={output}"]
@@ -119,15 +126,32 @@ def score(options, name, root, split):
     return accuracy(read_outcomes(output)).value
 
 
-def race(options, name, side):
-    def tuned(settings):
-        return score(options, name, train(options, name, side, settings, options.seeds[0]), "validation")
+def best_settings(options, name, side):
+    fixed, tuned = SIDES[side]
+    choices = ([f"--{key}={value}" for value in getattr(options, values)] for key, values in tuned.items())
+    grid = [[*fixed, *choice] for choice in product(*choices)]
 
-    best = max(SIDES[side], key=tuned)
+    def validated(settings):
+        value = score(options, name, train(options, name, side, settings, options.seeds[0]), "validation")
+        print(f"{name}, {side} {' '.join(settings)}: {value:.1%} on validation", file=sys.stderr)
+        return value
+
+    return max(grid, key=validated) if len(grid) > 1 else grid[0]
+
+
+def race(options, name, side):
+    best = best_settings(options, name, side)
     roots = [train(options, name, side, best, seed) for seed in options.seeds]
     scores = [f"{100 * score(options, name, root, 'test' if options.test else 'validation'):.1f}" for root in roots]
-    cost = json.loads((roots[0] / "cost.json").read_text())
+    cost = cost_of(roots[0])
     return f"| {name} | {side} | {' '.join(best)} | {cost['tokens']:,} | {cost['seconds']} | {', '.join(scores)} |"
+
+
+def applies(task, side):
+    """Supervised training needs solutions, and the sides that generate need problems that have none."""
+    if side == "trl-sft":
+        return task.is_bare or task.solutions
+    return side == "default" or not task.is_bare
 
 
 def main():
@@ -138,17 +162,19 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--rates", nargs="+", type=float, default=[5e-5, 1e-4, 2e-4], help="that the rivals try")
+    parser.add_argument("--epochs", nargs="+", type=int, default=[3, 8], help="that SFTTrainer tries")
+    parser.add_argument("--grpo_rates", nargs="+", type=float, default=[3e-6, 1e-5, 3e-5])
     parser.add_argument("--test", action="store_true", help="report on the test problems, once the defaults are final")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
-    entries = [
-        (n, s) for n, s in product(options.tasks, options.sides) if TASKS[n].budget or s in ("default", "trl-sft")
-    ]
-    entries = [entry for entry in entries if entry != ("arithmetic", "trl-sft")]  # it has no solutions
     print("| task | side | best settings | tokens | seconds | accuracy of each seed, % |\n" + "|---" * 6 + "|")
     with ThreadPoolExecutor(options.workers) as pool:
-        for row in pool.map(lambda entry: race(options, *entry), entries):
-            print(row, flush=True)
+        for is_second in (False, True):  # GRPO waits for the models that it starts from
+            sides = [side for side in options.sides if (side == "trl-sft-grpo") == is_second]
+            entries = [(name, side) for name, side in product(options.tasks, sides) if applies(TASKS[name], side)]
+            for row in pool.map(lambda entry: race(options, *entry), entries):
+                print(row, flush=True)
 
 
 if __name__ == "__main__":

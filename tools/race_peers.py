@@ -1,4 +1,4 @@
-"""The race's TRL side, as its users would write it: SFTTrainer on the solutions, and then perhaps GRPOTrainer."""
+"""The race's TRL side, as its users would write it: SFTTrainer on the solutions, or else GRPOTrainer."""
 
 import argparse
 import json
@@ -22,14 +22,15 @@ def turn(role, text):
 
 
 def sft(network, tokenizer, problems, options, config):
+    """Returns the tokens that it generated, which are none."""
     solutions = ((problem, solution_text(problem, DataOptions())) for problem in problems)
     rows = [
         {"prompt": turn("user", p.question), "completion": turn("assistant", text)} for p, text in solutions if text
     ]
     schedule = {"learning_rate": options.rate, "num_train_epochs": options.epochs, "warmup_steps": 4}
     arguments = SFTConfig(per_device_train_batch_size=8, **schedule, **config)
-    if rows:
-        SFTTrainer(network, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer).train()
+    SFTTrainer(network, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer).train()
+    return 0
 
 
 def grpo(network, tokenizer, problems, options, config):
@@ -71,8 +72,7 @@ def main():
     config |= {"activation_checkpointing": False, "save_strategy": "no", "report_to": "none", "seed": options.seed}
     network = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, use_kernels=False)
     parts = network, AutoTokenizer.from_pretrained(options.model), read_problems(options.problems), options, config
-    sft(*parts)
-    tokens = grpo(*parts) if options.grpo_rate else 0
+    tokens = (grpo if options.grpo_rate else sft)(*parts)
     for part in parts[:2]:
         part.save_pretrained(options.root / "run" / "model")
     (options.root / "tokens.json").write_text(json.dumps(tokens))
