@@ -97,6 +97,17 @@ def test_a_gold_that_is_a_response_is_trained_on_and_nothing_is_generated(llama,
     assert [token for token in made["chosen_ids"] if token in (tiny.EOS, tiny.END_OF_TURN)] == [tiny.END_OF_TURN]
 
 
+def test_every_different_solution_of_a_repeated_problem_is_trained_on(llama):
+    given = [[None, "It is 0"], ["It is 9", "It is 1"], ["It is 2", "So 2", "It is 2", "Then 2"]]
+    problems = [PROBLEMS[n] | {"solution": text} for n, texts in enumerate(given) for text in texts]
+    run, rounds = fit(llama, problems=problems, checker=None, rounds=2)
+    for rows in rounds:
+        assert sorted(row["chosen"] for row in rows) == ["It is 0", "It is 1", "It is 2", "So 2", "Then 2"]
+    summary = read_summary(run.all_pairs()[0])
+    assert summary.dropped == {"solutions that are graded wrong": 1, "repeats of a problem that add no solution": 3}
+    assert not summary.generated_tokens
+
+
 def test_a_start_in_text_is_encoded_after_its_ids_and_a_small_budget_is_spent_on_whole_responses(llama):
     class Continued(Recipe):
         def explore(self, prompt):

@@ -22,7 +22,7 @@ from cgpo_lightning.recipes.exploring import Response
 from cgpo_lightning.recipes.interface import Draft, Recipe
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.prompts import Prompt
-from cgpo_lightning.recipes.solutions import checked_solutions, solution_text
+from cgpo_lightning.recipes.solutions import ResponseKey, checked_solutions, solution_text
 from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.recipes.work import Decode, Lengths, Train, Work
 
@@ -74,43 +74,46 @@ class Search(Recipe):
 
     def grow(self, tools: Tools) -> Iterator[Draft]:
         prompts = {prompt.problem.id: prompt for prompt in reversed(tools.all_prompts)}
-        known = {key: Response(ids, 0, 1) for key, ids in checked_solutions(tools, prompts).items()}
-        if tools.earlier:  # the first round has checked them
+        solutions = checked_solutions(tools, reversed(tools.all_prompts))
+        has_solution = {key for key, _ in solutions}
+        without_solution = [prompt for key, prompt in prompts.items() if key not in has_solution]
+        most_rows, tools.summary.problems = len(solutions) + len(without_solution), len(prompts)
+        if tools.earlier:  # the first round has checked the solutions
             tools.summary.computed.clear()
-        without_solution = [prompt for key, prompt in prompts.items() if key not in known]
-        uses = Counter[str]()
-        tools.summary.problems = len(prompts)
+        else:
+            tools.summary.drop("repeats of a problem that add no solution", len(tools.all_prompts) - most_rows)
+        found, uses = dict[str, Response](), Counter[ResponseKey]()
         for path in tools.earlier:
             for row in pq.read_table(path, columns=["problem_id", "chosen_ids", "branch_scores"]).to_pylist():
-                known[row["problem_id"]] = Response(row["chosen_ids"], 0, row["branch_scores"][0])
-                uses[row["problem_id"]] += 1
+                uses[row["problem_id"], tuple(row["chosen_ids"])] += 1
+                if row["problem_id"] not in has_solution:
+                    found[row["problem_id"]] = Response(row["chosen_ids"], 0, row["branch_scores"][0])
 
         require_gradable([p.problem for p in without_solution], "training with no solution and no data.reward")
-        rng = random.Random(f"{tools.options.seed} {len(tools.earlier)}")
         tried = {}
-        has_solutions = len(without_solution) < len(prompts)
-        for prompt, responses in self._search(tools, without_solution, known, has_solutions):
+        for prompt, responses in self._search(tools, without_solution, found, bool(solutions)):
             key, best = prompt.problem.id, max(responses, key=lambda response: response.score)
             # Short of a right response, one counts if it beats both the model's own first try and what is known.
-            if best.right or best.score > max(responses[0].score, known[key].score if key in known else 0):
-                known[key], uses[key], tried[key] = best, -1, responses
+            if best.right or best.score > max(responses[0].score, found[key].score if key in found else 0):
+                found[key], uses[key, tuple(best.ids)], tried[key] = best, -1, responses
             else:
                 yield {"dropped": "not solved"}
 
-        size = len(prompts) if tools.options.rounds == 1 else max(_LEAST_ROWS, len(tried), math.ceil(len(prompts) / 2))
-        chosen = sorted(rng.sample(list(known), len(known)), key=uses.__getitem__)[:size]
+        scores = dict.fromkeys(solutions, 1.0) | {(key, tuple(best.ids)): best.score for key, best in found.items()}
+        size = most_rows if tools.options.rounds == 1 else max(_LEAST_ROWS, len(tried), math.ceil(most_rows / 2))
+        rng = random.Random(f"{tools.options.seed} {len(tools.earlier)}")
+        chosen = sorted(rng.sample(list(scores), len(scores)), key=uses.__getitem__)[:size]
         tools.summary.passes = min(_MOST_PASSES, max(1, size // len(chosen))) if chosen and not tried else 1
-        for key in chosen:
-            row = tools.tree(prompts[key], {tuple(known[key].ids): True})
+        for key, ids in chosen:
             texts = [tools.responder.continuation_text(prompts[key].ids, one.ids) for one in tried.get(key, ())]
-            yield row | {
-                "branch_scores": [known[key].score],
-                "branch_weights": [known[key].score],
+            yield tools.tree(prompts[key], {ids: True}) | {
+                "branch_scores": [scores[key, ids]],
+                "branch_weights": [scores[key, ids]],
                 "tried": texts or None,
             }
 
     def _search(
-        self, tools: Tools, prompts: list[Prompt], known: dict[str, Response], has_solutions: bool
+        self, tools: Tools, prompts: list[Prompt], found: dict[str, Response], has_solutions: bool
     ) -> Iterator[tuple[Prompt, list[Response]]]:
         """This round's part: at first a share of the problems, and in later rounds the unsolved ones again."""
         options, number = tools.options, len(tools.earlier)
@@ -120,7 +123,7 @@ class Search(Recipe):
         turn, shares = searching.index(number), math.ceil(0.6 * len(searching))
         order = random.Random(options.seed).sample(prompts, len(prompts))
         todo = order[turn::shares] if turn < shares else random.Random(number).sample(order, len(order))
-        todo = [prompt for prompt in todo if not (prompt.problem.id in known and known[prompt.problem.id].right)]
+        todo = [prompt for prompt in todo if not (prompt.problem.id in found and found[prompt.problem.id].right)]
         if not todo:
             return
         spent = sum(read_summary(path).generated_tokens or 0 for path in tools.earlier)
@@ -134,7 +137,7 @@ class Search(Recipe):
         # Solutions show how the user wants working to be written, so we add our own only where there are none.
         explorer = BestFirst(tries, not samples, self.checks_sums, entries, adds_working=not has_solutions)
         decoding = {} if samples else {"temperature": 0, "alternatives": _ALTERNATIVES}
-        explored = [found for found in tools.explore(explorer, todo, budget=budget, **decoding) if found[1]]
+        explored = [tree for tree in tools.explore(explorer, todo, budget=budget, **decoding) if tree[1]]
         tools.summary.count_solved([response.right for response in responses] for _, responses in explored)
         yield from explored
 

@@ -1,6 +1,6 @@
 """Right responses that the user holds: a column of worked solutions, or a gold that is itself the response."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import pyarrow as pa
 
@@ -12,17 +12,20 @@ from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.storage.shards import Advance, ids_digest
 from cgpo_lightning.storage.tables import Row
 
+ResponseKey = tuple[str, tuple[int, ...]]
+"""A problem's id, and the token ids of a response to it."""
+
 
 def solution_text(problem: Problem, options: DataOptions) -> str | None:
     text = Row(problem.row, problem.where).text((options.solution_column or "solution").strip().lower())
     return text.replace("\r\n", "\n").strip() if text else solution_of(problem)
 
 
-def checked_solutions(tools: Tools, prompts: Mapping[str, Prompt]) -> dict[str, list[int]]:
-    """The ids of each solution that passes its problem's grader. The first round counts those that are left out."""
+def checked_solutions(tools: Tools, prompts: Iterable[Prompt]) -> list[ResponseKey]:
+    """Each different solution that passes its row's grader. The first round counts those that are left out."""
     responder, prompter = tools.responder, tools.responder.prompter
     given = []
-    for prompt in prompts.values():
+    for prompt in prompts:
         if text := solution_text(prompt.problem, tools.options):
             ids = response_ids(
                 prompt.problem, prompt.ids.tolist(), prompter.as_response(prompt.problem, text), responder
@@ -39,10 +42,10 @@ def checked_solutions(tools: Tools, prompts: Mapping[str, Prompt]) -> dict[str, 
     key = tools.sampling_key([prompt for prompt, _ in given])[1], ids_digest(ids for _, ids in given)
     stage = tools.run(tools.stage("solutions", (key, tools.grading_key([p for p, _ in given])), len(given)), check)
     verdicts = (verdict for table in stage.tables() for verdict in table[0].to_pylist())
-    solutions = {}
+    solutions = []
     for (prompt, ids), right in zip(given, verdicts, strict=True):
         if right and len(prompt.ids) + len(ids) <= responder.max_length:
-            solutions[prompt.problem.id] = ids
+            solutions.append((prompt.problem.id, tuple(ids)))
         elif not tools.earlier:
             tools.summary.drop(f"solutions that are {OVER_LONG}" if right else "solutions that are graded wrong")
-    return solutions
+    return list(dict.fromkeys(solutions))
