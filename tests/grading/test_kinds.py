@@ -48,6 +48,11 @@ def test_a_choice(check, order, form, frame):
     check("choice", problem(order[0], choices=texts), frame, right, wrong)
 
 
+def test_a_name_that_starts_with_a_letter_is_not_that_letter():
+    responses = ["C++", "C#", "The grade is C+.", "A+C", "C"]
+    assert Grader().grade(responses, [{"answer": "C"}] * 5) == [False, False, False, False, True]
+
+
 @given(st.permutations(LABELS), st.sampled_from([str.upper, str.title, "**{}**".format, '"{}"'.format]), FRAMES)
 def test_a_label(check, labels, spell, frame):
     check("label", problem(labels[0]), frame, spell(labels[0]), spell(labels[1]))

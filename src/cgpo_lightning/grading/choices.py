@@ -9,7 +9,7 @@ from cgpo_lightning.grading.spelling import without_text_commands
 from cgpo_lightning.grading.values import REASON
 
 _LETTER = re.compile(
-    r"(?<![\w'«.-])(?!I\b(?![.),]|$)|A (?!is|or|and|because)[a-z«])([A-Z])(?![\w'»-]|\.\w)|\(([a-z])\)"
+    r"(?<![\w'«.-])(?!I\b(?![.),]|$)|A (?!is|or|and|because)[a-z«])([A-Z])(?![\w'»-]|\.\w|[+#](?![A-Z]))|\(([a-z])\)"
 )
 _DENIED = re.compile(
     r"(?:\b[Nn]ot|n't|\bnor|than|out)(?: be)?(?: an?| the| option)? \W?\w\b\W?|\W?\b\w\W? is(?: not|n't| wrong| inc)"
