@@ -17,6 +17,8 @@ from cgpo_lightning.pairs.files import read_summary
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.recipes import Recipe, Search, Start
 from cgpo_lightning.recipes.best_first import BestFirst
+from cgpo_lightning.recipes.options import DataOptions
+from cgpo_lightning.recipes.solutions import solution_texts
 from cgpo_lightning.runs import state
 
 PROBLEMS = tiny.make_problems(24)
@@ -95,6 +97,25 @@ def test_a_gold_that_is_a_response_is_trained_on_and_nothing_is_generated(llama,
     [made] = tiny.read_jsonl("rows.jsonl")
     assert (made["chosen"], summary.generated_tokens) == (solution, 0)
     assert [token for token in made["chosen_ids"] if token in (tiny.EOS, tiny.END_OF_TURN)] == [tiny.END_OF_TURN]
+
+
+@pytest.mark.parametrize(
+    ("answers", "are_labels"),
+    [
+        (["C++", "C#", "Java", "P1", "LABEL_0", "en-US", "2fa_issue", "운동", "billing, refund"] * 5, True),
+        ([f"P{n}" for n in range(20)], False),
+        (["0", "1", "2"] * 9, False),
+        (["2x", "x^2", "\\pi", "3/4"] * 9, False),
+        (["x"] * 6 + ["7"] * 9, False),
+    ],
+)
+def test_the_few_names_that_most_answers_share_are_labels_however_they_are_spelled(llama, answers, are_labels):
+    problems = [Problem(f"Which is {n}?", {"answer": answer}) for n, answer in enumerate(answers)]
+    assert solution_texts(problems, DataOptions()) == [answer if are_labels else None for answer in answers]
+    if are_labels:
+        rows = [{"question": problem.question, "answer": problem.answer} for problem in problems]
+        assert not CGPODataModule(llama, problems=rows).build("rows.jsonl").generated_tokens
+        assert sorted(row["chosen"] for row in tiny.read_jsonl("rows.jsonl")) == sorted(answers)
 
 
 def test_every_different_solution_of_a_repeated_problem_is_trained_on(llama):

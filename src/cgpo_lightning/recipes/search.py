@@ -22,7 +22,7 @@ from cgpo_lightning.recipes.exploring import Response
 from cgpo_lightning.recipes.interface import Draft, Recipe
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.prompts import Prompt
-from cgpo_lightning.recipes.solutions import ResponseKey, checked_solutions, solution_text
+from cgpo_lightning.recipes.solutions import ResponseKey, checked_solutions, solution_texts
 from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.recipes.work import Decode, Lengths, Train, Work
 
@@ -52,7 +52,7 @@ class Search(Recipe):
     def defaults(self, corpus: Corpus, *, lora: bool) -> dict[str, Any]:
         options, problems = corpus.options, corpus.problems
         require(options.problems, "Set data.problems (a file, a hub data set or arithmetic) or data.pairs.")
-        solved = sum(bool(solution_text(problem, options)) for problem in problems)
+        solved = sum(map(bool, solution_texts(problems, options)))
         require(
             solved or not options.solution_column,
             f"data.solution_column={options.solution_column} is empty in every row. Name the column of the solutions.",
@@ -74,7 +74,7 @@ class Search(Recipe):
 
     def grow(self, tools: Tools) -> Iterator[Draft]:
         prompts = {prompt.problem.id: prompt for prompt in reversed(tools.all_prompts)}
-        solutions = checked_solutions(tools, reversed(tools.all_prompts))
+        solutions = checked_solutions(tools, tools.all_prompts[::-1])
         has_solution = {key for key, _ in solutions}
         without_solution = [prompt for key, prompt in prompts.items() if key not in has_solution]
         most_rows, tools.summary.problems = len(solutions) + len(without_solution), len(prompts)
