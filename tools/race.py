@@ -53,6 +53,7 @@ SIDES = {  # each one's options for `cgpo fit` or race_peers.py, and the values 
     "rejection-sampling": ([SEARCH, NO_FORKS, NO_SUMS], {"model.learning_rate": "rates"}),
     "trl-sft": ([], {"rate": "rates", "epochs": "epochs"}),
     "trl-sft-grpo": ([], {"grpo_rate": "grpo_rates"}),  # it goes on from the best model of trl-sft
+    "trl-sft-grpo-short": (["--budget=40000"], {"grpo_rate": "grpo_rates"}),  # about the default's time
 }
 
 
@@ -92,7 +93,7 @@ def train(options, name, side, settings, seed):
     data = {key: value for key, value in data.items() if value}
     if side.startswith("trl"):
         model, seconds = options.model, 0
-        if side == "trl-sft-grpo" and task.solutions:
+        if "grpo" in side and task.solutions:
             start = train(options, name, "trl-sft", best_settings(options, name, "trl-sft"), seed)
             model, seconds = model_in(start), cost_of(start)["seconds"]
         given = [f"--{key}={value}" for key, value in (data | {"model": model, "seed": seed}).items()]
@@ -171,7 +172,7 @@ def main():
     print("| task | side | best settings | tokens | seconds | accuracy of each seed, % |\n" + "|---" * 6 + "|")
     with ThreadPoolExecutor(options.workers) as pool:
         for is_second in (False, True):  # GRPO waits for the models that it starts from
-            sides = [side for side in options.sides if (side == "trl-sft-grpo") == is_second]
+            sides = [side for side in options.sides if ("grpo" in side) == is_second]
             entries = [(name, side) for name, side in product(options.tasks, sides) if applies(TASKS[name], side)]
             for row in pool.map(lambda entry: race(options, *entry), entries):
                 print(row, flush=True)
