@@ -15,7 +15,7 @@ class ModelOptions:
     beta: float = 0.1
     """The β of the DPO loss. Raising it holds the model nearer to the one that it started from."""
     learning_rate: float = AUTO
-    """The peak rate. With no reward it is 0.069 divided by the model's width, and ten times that with LoRA. With a
+    """The peak rate. With no reward, the recipe chooses it by the model's width, and --print_config shows it. With a
     reward it is the paper's 5e-7, or 1e-5 with LoRA."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """What follows the warm-up."""
