@@ -203,6 +203,7 @@ def test_bf16_with_prepacked_weights_stays_near_fp32_and_leaves_the_model_as_it_
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
 def test_lean_blocks_change_no_token_in_fp32(models, monkeypatch, kind):
+    monkeypatch.setattr(tiny, "DEVICE", tiny.CPU)  # only a CPU packs weights
     model, requests = tiny.fast_model(models(kind)), make_requests(6)
     expected = make_sampler(model).sample(requests, DECODING)
     monkeypatch.setattr(prepack, "PACKED_DTYPES", {torch.float32})
