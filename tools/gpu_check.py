@@ -17,9 +17,11 @@ from cgpo_lightning.storage.atomic import write_json
 
 ROOT = Path(__file__).parents[1]
 DOCTOR, BENCHMARK = ["-m", "cgpo_lightning", "doctor"], ["tools/benchmark.py", "--device=cuda", "--shape=7b"]
+TESTS = ["-m", "pytest", "-q", "-m", "gpu", "-n", "8"]  # most of their time goes to compiling
 STEPS = {  # each with its limit in seconds
     "doctor": (540, DOCTOR),
-    "parity and sampler tests": (240, ["-m", "pytest", "-q", "-m", "gpu", "-o", "addopts=--import-mode=importlib"]),
+    "parity and sampler tests": (300, [*TESTS, "-k", "not test_architectures"]),
+    "twelve architectures": (540, [*TESTS, "tests/training/test_architectures.py"]),
     "full fine-tune at 7B": (300, [*DOCTOR, "--large=true", "--only=7B"]),
     "sampling at Mistral-7B's shape": (
         360,
