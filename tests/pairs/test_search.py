@@ -118,6 +118,16 @@ def test_the_few_names_that_most_answers_share_are_labels_however_they_are_spell
         assert sorted(row["chosen"] for row in tiny.read_jsonl("rows.jsonl")) == sorted(answers)
 
 
+def test_where_most_rows_have_solutions_the_loss_is_a_plain_mean_over_their_tokens(llama):
+    answers = ["{}", '{"time": "5 pm", "people": "a party of nine"}', "refund"]
+    problems = [{"question": f"Which is {n}?", "answer": answer} for n, answer in enumerate(answers)]
+    run, [rows] = fit(llama, problems=problems, checker=None, rounds=1)
+    plain = tiny.plain_model(llama)
+    total = sum(tiny.plain_logprob(plain, row["prefix_ids"], row["chosen_ids"]).item() for row in rows)
+    tokens = sum(len(row["chosen_ids"]) for row in rows)
+    assert tiny.metric(run.folder, "train/loss")[0] == pytest.approx(-total / tokens, rel=1e-4)
+
+
 def test_every_different_solution_of_a_repeated_problem_is_trained_on(llama):
     given = [[None, "It is 0"], ["It is 9", "It is 1"], ["It is 2", "So 2", "It is 2", "Then 2"]]
     problems = [PROBLEMS[n] | {"solution": text} for n, texts in enumerate(given) for text in texts]

@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, ClassVar
 
 import pyarrow.parquet as pq
@@ -104,11 +105,14 @@ class Search(Recipe):
         rng = random.Random(f"{tools.options.seed} {len(tools.earlier)}")
         chosen = sorted(rng.sample(list(scores), len(scores)), key=uses.__getitem__)[:size]
         tools.summary.passes = min(_MOST_PASSES, max(1, size // len(chosen))) if chosen and not tried else 1
+        # The loss is a mean over each response, which favours short ones. That suits finds, since any right response
+        # will do. Where most rows are given, it would favour short answers such as `{}`, so each token counts alike.
+        mean_length = len(solutions) > len(without_solution) and fmean(len(ids) for _, ids in scores)
         for key, ids in chosen:
             texts = [tools.responder.continuation_text(prompts[key].ids, one.ids) for one in tried.get(key, ())]
             yield tools.tree(prompts[key], {ids: True}) | {
                 "branch_scores": [scores[key, ids]],
-                "branch_weights": [scores[key, ids]],
+                "branch_weights": [scores[key, ids] * (len(ids) / mean_length if mean_length else 1)],
                 "tried": texts or None,
             }
 
