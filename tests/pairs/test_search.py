@@ -17,8 +17,7 @@ from cgpo_lightning.pairs.files import read_summary
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.recipes import Recipe, Search, Start
 from cgpo_lightning.recipes.best_first import BestFirst
-from cgpo_lightning.recipes.options import DataOptions
-from cgpo_lightning.recipes.solutions import solution_texts
+from cgpo_lightning.recipes.given import GivenSolutions
 from cgpo_lightning.runs import state
 
 PROBLEMS = tiny.make_problems(24)
@@ -111,11 +110,19 @@ def test_a_gold_that_is_a_response_is_trained_on_and_nothing_is_generated(llama,
 )
 def test_the_few_names_that_most_answers_share_are_labels_however_they_are_spelled(llama, answers, are_labels):
     problems = [Problem(f"Which is {n}?", {"answer": answer}) for n, answer in enumerate(answers)]
-    assert solution_texts(problems, DataOptions()) == [answer if are_labels else None for answer in answers]
+    assert [*map(GivenSolutions(problems).of, problems)] == [answer if are_labels else None for answer in answers]
     if are_labels:
         rows = [{"question": problem.question, "answer": problem.answer} for problem in problems]
         assert not CGPODataModule(llama, problems=rows).build("rows.jsonl").generated_tokens
         assert sorted(row["chosen"] for row in tiny.read_jsonl("rows.jsonl")) == sorted(answers)
+
+
+@pytest.mark.parametrize(("numbers", "solutions"), [(18, ["C", "yes"]), (19, [])])
+def test_rare_words_among_computed_results_are_searched_like_the_rest(llama, numbers, solutions):
+    rows = [{"question": "Is 91 odd?", "answer": "yes"}, {"question": "Which is larger?", "answer": "(C)"}]
+    rows += [PROBLEMS[0] | {"solution": "0"}, *PROBLEMS[1:numbers]]
+    CGPODataModule(llama, problems=rows, max_new_tokens=1).build("rows.jsonl")
+    assert sorted(row["chosen"] for row in tiny.read_jsonl("rows.jsonl")) == ["0", *solutions]
 
 
 def test_where_most_rows_have_solutions_the_loss_is_a_plain_mean_over_their_tokens(llama):

@@ -26,7 +26,6 @@ from cgpo_lightning.planning.stages import Job
 from cgpo_lightning.recipes.corpus import Corpus
 from cgpo_lightning.recipes.prompts import read_prompts
 from cgpo_lightning.recipes.ready_made import read_pairs
-from cgpo_lightning.recipes.solutions import solution_texts
 from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.recipes.work import Lengths
 from cgpo_lightning.runs.fitting import Fit, require_room_to_build
@@ -136,7 +135,7 @@ def _read(corpus: Corpus, settings: Settings, placement: Placement) -> tuple[int
     require_pairs(len(prompts), tools.summary)
     prompt, template = float(np.mean([len(p.ids) for p in prompts])), _template([p.ids for p in prompts[:256]])
     lengths = Lengths.assumed(prompt, template, max(1, responder.response_limit(int(prompt), options.max_new_tokens)))
-    share = np.mean([bool(text) for text in solution_texts([prompt.problem for prompt in prompts], options)])
+    share = np.mean([bool(tools.corpus.solutions.of(prompt.problem)) for prompt in prompts])
     lengths = replace(lengths, with_solution=float(share))
     if given := [len(p.response_ids) for p in prompts if p.response_ids is not None]:
         lengths = replace(lengths, response=float(np.mean(given)), longest_response=max(given))

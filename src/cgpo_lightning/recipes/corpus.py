@@ -14,6 +14,7 @@ from cgpo_lightning.models.source import RECIPE_FILE, ModelSource, Placement
 from cgpo_lightning.problems.held_out import HeldOut
 from cgpo_lightning.problems.problem import Problem
 from cgpo_lightning.problems.task import Task
+from cgpo_lightning.recipes.given import GivenSolutions
 from cgpo_lightning.recipes.interface import FORK_OPTIONS
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.sampling.remote import RemoteResponder
@@ -47,6 +48,10 @@ class Corpus:
         return [] if options.pairs else self.task.read_sources(options.problem_sources, solutions)
 
     @cached_property
+    def solutions(self) -> GivenSolutions:
+        return GivenSolutions(self.problems, (self.options.solution_column or "solution").strip().lower())
+
+    @cached_property
     def validation_problems(self) -> list[Problem]:
         """Those of `data.validation_problems`."""
         return self._measured("validation_problems")
@@ -72,9 +77,9 @@ class Corpus:
     @cached_property
     def can_hold_out(self) -> list[Problem]:
         """In the order of their hashes, so that every seed takes the same. A written solution is kept for training."""
-        test, column = HeldOut(test=self.test_problems), (self.options.solution_column or "solution").strip().lower()
+        test = HeldOut(test=self.test_problems)
         usable = {p.id: p for p in reversed(self.problems) if is_judgeable(p.gold) and p not in test}
-        return sorted(usable.values(), key=lambda p: (bool(Row(p.row, p.where).get(column)), p.id))
+        return sorted(usable.values(), key=lambda p: (bool(Row(p.row, p.where).get(self.solutions.column)), p.id))
 
     def held_out(self, count: int | None) -> HeldOut:
         """`count` is the value of `data.hold_out`, once it is resolved."""

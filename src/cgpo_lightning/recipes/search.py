@@ -7,8 +7,9 @@ trains on what it found, and fills up with the earlier finds that have been trai
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
@@ -23,7 +24,7 @@ from cgpo_lightning.recipes.exploring import Response
 from cgpo_lightning.recipes.interface import Draft, Recipe
 from cgpo_lightning.recipes.options import DataOptions
 from cgpo_lightning.recipes.prompts import Prompt
-from cgpo_lightning.recipes.solutions import ResponseKey, checked_solutions, solution_texts
+from cgpo_lightning.recipes.solutions import ResponseKey, checked_solutions
 from cgpo_lightning.recipes.tools import Tools
 from cgpo_lightning.recipes.work import Decode, Lengths, Train, Work
 
@@ -53,7 +54,7 @@ class Search(Recipe):
     def defaults(self, corpus: Corpus, *, lora: bool) -> dict[str, Any]:
         options, problems = corpus.options, corpus.problems
         require(options.problems, "Set data.problems (a file, a hub data set or arithmetic) or data.pairs.")
-        solved = sum(map(bool, solution_texts(problems, options)))
+        solved = sum(bool(corpus.solutions.of(problem)) for problem in problems)
         require(
             solved or not options.solution_column,
             f"data.solution_column={options.solution_column} is empty in every row. Name the column of the solutions.",
@@ -83,12 +84,7 @@ class Search(Recipe):
             tools.summary.computed.clear()
         else:
             tools.summary.drop("repeats of a problem that add no solution", len(tools.all_prompts) - most_rows)
-        found, uses = dict[str, Response](), Counter[ResponseKey]()
-        for path in tools.earlier:
-            for row in pq.read_table(path, columns=["problem_id", "chosen_ids", "branch_scores"]).to_pylist():
-                uses[row["problem_id"], tuple(row["chosen_ids"])] += 1
-                if row["problem_id"] not in has_solution:
-                    found[row["problem_id"]] = Response(row["chosen_ids"], 0, row["branch_scores"][0])
+        found, uses = _earlier_rows(tools.earlier, has_solution)
 
         require_gradable([p.problem for p in without_solution], "training with no solution and no data.reward")
         tried = {}
@@ -101,18 +97,16 @@ class Search(Recipe):
                 yield {"dropped": "not solved"}
 
         scores = dict.fromkeys(solutions, 1.0) | {(key, tuple(best.ids)): best.score for key, best in found.items()}
+        weights = _by_length(scores) if len(solutions) > len(without_solution) else scores
         size = most_rows if tools.options.rounds == 1 else max(_LEAST_ROWS, len(tried), math.ceil(most_rows / 2))
         rng = random.Random(f"{tools.options.seed} {len(tools.earlier)}")
         chosen = sorted(rng.sample(list(scores), len(scores)), key=uses.__getitem__)[:size]
         tools.summary.passes = min(_MOST_PASSES, max(1, size // len(chosen))) if chosen and not tried else 1
-        # The loss is a mean over each response, which favours short ones. That suits finds, since any right response
-        # will do. Where most rows are given, it would favour short answers such as `{}`, so each token counts alike.
-        mean_length = len(solutions) > len(without_solution) and fmean(len(ids) for _, ids in scores)
         for key, ids in chosen:
             texts = [tools.responder.continuation_text(prompts[key].ids, one.ids) for one in tried.get(key, ())]
             yield tools.tree(prompts[key], {ids: True}) | {
                 "branch_scores": [scores[key, ids]],
-                "branch_weights": [scores[key, ids] * (len(ids) / mean_length if mean_length else 1)],
+                "branch_weights": [weights[key, ids]],
                 "tried": texts or None,
             }
 
@@ -156,6 +150,27 @@ class Search(Recipe):
             yield Decode("search", tokens / lengths.after_fork, lengths.after_fork, lengths.own_prompt / _TRIES)
         rows = count * max(1, options.rounds / 2)
         yield Train(rows, rows * (lengths.own_prompt + lengths.response))
+
+
+def _earlier_rows(paths: Sequence[Path], has_solution: set[str]) -> tuple[dict[str, Response], Counter[ResponseKey]]:
+    """The latest find for each problem that has no solution, and how often each response has been trained on."""
+    found, uses = {}, Counter[ResponseKey]()
+    for path in paths:
+        for row in pq.read_table(path, columns=["problem_id", "chosen_ids", "branch_scores"]).to_pylist():
+            uses[row["problem_id"], tuple(row["chosen_ids"])] += 1
+            if row["problem_id"] not in has_solution:
+                found[row["problem_id"]] = Response(row["chosen_ids"], 0, row["branch_scores"][0])
+    return found, uses
+
+
+def _by_length(scores: dict[ResponseKey, float]) -> dict[ResponseKey, float]:
+    """Weights with which every token counts alike, for a job in which most rows have a solution.
+
+    The loss is a mean over each response, which favours short ones. That suits finds, since any right response will do.
+    Among given solutions, it would favour short answers such as `{}`.
+    """
+    mean_length = fmean(len(ids) for _, ids in scores)
+    return {(key, ids): score * (len(ids) / mean_length) for (key, ids), score in scores.items()}
 
 
 def search_rounds(rounds: int, has_solutions: bool) -> range:
