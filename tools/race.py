@@ -171,8 +171,8 @@ def main():
     options = parser.parse_args()
     print("| task | side | best settings | tokens | seconds | accuracy of each seed, % |\n" + "|---" * 6 + "|")
     with ThreadPoolExecutor(options.workers) as pool:
-        for is_second in (False, True):  # GRPO waits for the models that it starts from
-            sides = [side for side in options.sides if ("grpo" in side) == is_second]
+        grpo = [side for side in options.sides if "grpo" in side]  # these start from the same models, so each waits
+        for sides in ([side for side in options.sides if side not in grpo], *([side] for side in grpo)):
             entries = [(name, side) for name, side in product(options.tasks, sides) if applies(TASKS[name], side)]
             for row in pool.map(lambda entry: race(options, *entry), entries):
                 print(row, flush=True)

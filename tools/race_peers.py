@@ -13,8 +13,7 @@ from cgpo_lightning import tune_process
 from cgpo_lightning.grading import Grader
 from cgpo_lightning.models.source import fastest_dtype
 from cgpo_lightning.problems.task import read_problems
-from cgpo_lightning.recipes.options import DataOptions
-from cgpo_lightning.recipes.solutions import solution_texts
+from cgpo_lightning.recipes.given import GivenSolutions
 
 
 def turn(role, text):
@@ -23,7 +22,7 @@ def turn(role, text):
 
 def sft(network, tokenizer, problems, options, config):
     """Returns the tokens that it generated, which are none."""
-    solutions = zip(problems, solution_texts(problems, DataOptions()), strict=True)
+    solutions = zip(problems, map(GivenSolutions(problems).of, problems), strict=True)
     rows = [
         {"prompt": turn("user", p.question), "completion": turn("assistant", text)} for p, text in solutions if text
     ]
