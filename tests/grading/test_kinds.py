@@ -48,6 +48,11 @@ def test_a_choice(check, order, form, frame):
     check("choice", problem(order[0], choices=texts), frame, right, wrong)
 
 
+@given(st.sampled_from([("E11.9", "E11.90"), ("v1.10", "v1.1"), ("S72.001A", "S72.1A"), ("AB-012", "AB-12")]), FRAMES)
+def test_a_code_is_not_read_as_algebra(check, codes, frame):
+    check("text", problem(codes[0]), frame, *codes)
+
+
 def test_a_name_that_starts_with_a_letter_is_not_that_letter():
     responses = ["C++", "C#", "The grade is C+.", "A+C", "C"]
     assert Grader().grade(responses, [{"answer": "C"}] * 5) == [False, False, False, False, True]

@@ -18,6 +18,7 @@ _CODE = re.compile(
 )
 _LITERAL = re.compile(  # numerals and names such as 0x4a, 52_8 and H2O; dates and codes; and bare symbols
     r"-?(?=\w*\d)[a-zA-Z\d]+(?:_\{?\d+\}?)?|\d+([-/.])\d+(?:\1\d+)+|\d{4}-\d{4}|[\W_]+"
+    r"|[a-zA-Z]+\d+(?:\.\d\w*)+|[A-Z]{2,}-\d+"  # such as E11.9, v1.10 and AB-012, whose zeros matter
 )
 _SPELLING_MATTERS = re.compile(r"hexadecimal|\bhex\b|\bbase[- ]?\d|(?:upper|lower)[- ]?case|capitali[sz]e", re.I)
 
