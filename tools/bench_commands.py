@@ -5,20 +5,20 @@ import random
 import tempfile
 from pathlib import Path
 
-from benchmark import run_verb
+from benchmark import run_side, run_verb
 
-from cgpo_lightning.doctor.workloads import save_random_model
+from cgpo_lightning.doctor.workloads import SHAPES
 from cgpo_lightning.storage.tables import write_jsonl
 
 
 def commands(model, folder, count):
-    """Each one's name and arguments. A tenth of the problems have a solution, and the search solves few others."""
+    """Each one's name and arguments. A tenth of the problems have a solution, and the search solves no other."""
     rng, problems, cache = random.Random(count), folder / "problems.jsonl", folder / "cache"
 
     def words(length):
         return " ".join(f"w{rng.randrange(10, 1000)}" for _ in range(length))
 
-    rows = [{"question": words(20), "answer": words(1)} for _ in range(count)]
+    rows = [{"question": words(20), "answer": str(rng.randrange(1000))} for _ in range(count)]
     write_jsonl(problems, rows)
     solved = ({"question": row["question"], "solution": words(8)} for row in rows[: count // 10])
     write_jsonl(training := folder / "training.jsonl", [*solved, *rows[count // 10 :]])
@@ -41,15 +41,18 @@ def commands(model, folder, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[1000, 10_000], help="of problems")
-    counts, cells = parser.parse_args().counts, {}
+    parser.add_argument("--shape", choices=SHAPES, default="toy", help="of the model, whose weights are random")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="on which the weights are drawn")
+    options = parser.parse_args()
+    print("| problems | command | seconds | peak resident GiB |\n" + "|---" * 4 + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        model = save_random_model(Path(scratch, "model"), "toy", num_hidden_layers=1, sliding_window=None)
-        for count in counts:
+        model = run_side("random_model", folder=f"{scratch}/model", shape=options.shape, device=options.device)[
+            "folder"
+        ]
+        for count in options.counts:
             for name, arguments in commands(model, Path(scratch, str(count)), count):
-                cells.setdefault(name, []).append("{wall:.1f} s, {memory:.2f} GiB".format(**run_verb(*arguments)))
-    print(f"| command | {' | '.join(f'{count:,} problems' for count in counts)} |\n" + "|---" * (len(counts) + 1) + "|")
-    for name, row in cells.items():
-        print(f"| {name} | {' | '.join(row)} |")
+                run = run_verb(*arguments)
+                print(f"| {count:,} | {name} | {run['wall']:.1f} | {run['memory']:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

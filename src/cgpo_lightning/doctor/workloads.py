@@ -21,6 +21,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         **{"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064},
         **{"num_attention_heads": 28, "num_key_value_heads": 4, "sliding_window": None},
     },
+    "1.7b": {  # SmolLM2's
+        **{"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "vocab_size": 49152},
+        **{"num_key_value_heads": 32, "sliding_window": None, "tie_word_embeddings": True},
+    },
     "small": {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8},
     "toy": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
