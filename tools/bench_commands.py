@@ -46,9 +46,8 @@ def main():
     options = parser.parse_args()
     print("| problems | command | seconds | peak resident GiB |\n" + "|---" * 4 + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        model = run_side("random_model", folder=f"{scratch}/model", shape=options.shape, device=options.device)[
-            "folder"
-        ]
+        model = f"{scratch}/model"
+        run_side("random_model", folder=model, shape=options.shape, device=options.device)
         for count in options.counts:
             for name, arguments in commands(model, Path(scratch, str(count)), count):
                 run = run_verb(*arguments)
