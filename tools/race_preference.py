@@ -13,6 +13,7 @@ import cgpo_lightning
 from cgpo_lightning import CGPODataModule, CGPOModule
 from cgpo_lightning.evaluation.results import read_outcomes
 from cgpo_lightning.evaluation.statistics import accuracy, difference
+from cgpo_lightning.models.tree import common_length
 from cgpo_lightning.recipes import Search, search
 from cgpo_lightning.recipes.branches import pair_text
 from cgpo_lightning.recipes.verified import MOST_PAIR_TOKENS
@@ -28,13 +29,11 @@ class WithPreference(Search):
         yield from super().grow(tools)
         for prompt, (first, *others) in self._search(tools, tools.prompts, {}, has_solutions=False):
             if not first.right and (find := next((one for one in others if one.right), None)):
-                both = list(zip(find.ids, first.ids, strict=False))
-                fork = next((n for n, (ours, theirs) in enumerate(both) if ours != theirs), None)
-                if fork is not None:
-                    chosen, rejected = map(list, zip(*both[fork:][:MOST_PAIR_TOKENS], strict=True))
+                fork = common_length(find.ids, first.ids)
+                if end := min(MOST_PAIR_TOKENS, len(find.ids) - fork, len(first.ids) - fork):
                     row = {"prefix_ids": prompt.ids.tolist() + find.ids[:fork], "prompt_length": len(prompt.ids)}
-                    row |= {"chosen_ids": chosen, "rejected_ids": rejected, "problem_id": prompt.problem.id}
-                    yield row | pair_text(row, tools.responder)
+                    row |= {"chosen_ids": find.ids[fork:][:end], "rejected_ids": first.ids[fork:][:end]}
+                    yield row | pair_text(row, tools.responder) | {"problem_id": prompt.problem.id}
 
 
 def trained(model, data, steps, seed):
